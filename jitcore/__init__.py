@@ -1,0 +1,61 @@
+"""Get a model and its input ready for inference.
+
+Only the names in `__all__` are public. Each is imported on first use, so that importing jitcore
+loads neither NumPy, Numba nor ONNX.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from jitcore.config import Config as Config
+    from jitcore.cpu import set_num_threads as set_num_threads
+    from jitcore.errors import GpuUnavailable as GpuUnavailable
+    from jitcore.errors import InvalidModel as InvalidModel
+    from jitcore.errors import JitcoreError as JitcoreError
+    from jitcore.errors import UnsupportedOperation as UnsupportedOperation
+    from jitcore.errors import VerificationError as VerificationError
+    from jitcore.io.tensors import load as load
+    from jitcore.io.tensors import save as save
+    from jitcore.optimizer import Pipeline as Pipeline
+    from jitcore.optimizer import Report as Report
+    from jitcore.optimizer import Result as Result
+    from jitcore.optimizer import optimize as optimize
+    from jitcore.passes import Pass as Pass
+    from jitcore.passes import get_pass as get_pass
+    from jitcore.passes import register_pass as register_pass
+    from jitcore.quant import QuantizedTensor as QuantizedTensor
+    from jitcore.quant import dequantize as dequantize
+    from jitcore.quant import quantize as quantize
+
+__version__ = "0.1.0"
+
+_EXPORTS = {
+    "config": ["Config"],
+    "cpu": ["set_num_threads"],
+    "errors": [
+        "GpuUnavailable",
+        "InvalidModel",
+        "JitcoreError",
+        "UnsupportedOperation",
+        "VerificationError",
+    ],
+    "io.tensors": ["load", "save"],
+    "optimizer": ["Pipeline", "Report", "Result", "optimize"],
+    "passes": ["Pass", "get_pass", "register_pass"],
+    "quant": ["QuantizedTensor", "dequantize", "quantize"],
+}
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+
+if not TYPE_CHECKING:  # a visible __getattr__ would hide users' typos from their type checker
+    __all__ = sorted(_HOMES)
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'jitcore' has no attribute {name!r}")
+        value = getattr(importlib.import_module(f"jitcore.{_HOMES[name]}"), name)
+        globals()[name] = value
+        return value
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

@@ -1,0 +1,33 @@
+"""Every error that jitcore raises on purpose. A message names the cause and the remedy."""
+
+
+class JitcoreError(Exception):
+    """Base class of jitcore's errors."""
+
+
+class InvalidValue(JitcoreError, ValueError):
+    """An argument, option or sample has the right type and an unusable value."""
+
+
+class InvalidType(JitcoreError, TypeError):
+    """An argument has the wrong type or dtype."""
+
+
+class InvalidModel(JitcoreError, ValueError):
+    """A model or tensor file is missing, damaged, or something else altogether."""
+
+
+class UnsupportedOperation(JitcoreError, ValueError):
+    """The request is well formed, but cannot be carried out on this model or target."""
+
+
+class WriteError(JitcoreError, OSError):
+    """An output could not be written. An earlier file at that path is still whole."""
+
+
+class VerificationError(JitcoreError):
+    """The result did not behave like the original, and was not written."""
+
+
+class GpuUnavailable(JitcoreError, RuntimeError):
+    """CuPy, a CUDA driver or a CUDA device is missing."""

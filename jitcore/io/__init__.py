@@ -1,0 +1,1 @@
+"""ONNX and safetensors files: lazy reads, atomic writes."""
