@@ -1,0 +1,98 @@
+import subprocess
+import sys
+
+import ml_dtypes
+import numpy as np
+import onnx.parser
+import pytest
+
+from jitcore import runtime
+from jitcore.runtime import RunError, Session
+
+
+def model(text, opset=21):
+    header = f'<ir_version: 10, opset_import: ["": {opset}, "custom": 1]>'
+    return onnx.parser.parse_model(f"{header} g {text}").SerializeToString()
+
+
+NEG = "(float[N] x) => (float[N] y) { y = Neg(x) }"
+
+
+def test_runs_bytes_and_files_and_names_the_outputs(tmp_path):
+    path = tmp_path / "modèle 1.ort"
+    path.write_bytes(model(NEG))
+    for source in (model(NEG), path):
+        result = Session(source, threads=1).run({"x": np.float32([1, -2])})
+        assert {name: y.tolist() for name, y in result.items()} == {"y": [-1, 2]}
+
+
+def test_takes_any_byte_order_strides_and_numpy_scalars():
+    assert Session(model(NEG)).run({"x": np.arange(4, dtype=">f4")[::-2]})["y"].tolist() == [-3, -1]
+    assert Session(model(NEG.replace("[N]", ""))).run({"x": np.float32(2)})["y"] == -2
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (3,), (3, 5)])
+@pytest.mark.parametrize(
+    ("name", "code", "dtype"),
+    [
+        ("bfloat16", 16, ml_dtypes.bfloat16),
+        ("float8e4m3fn", 17, ml_dtypes.float8_e4m3fn),
+        ("int4", 22, ml_dtypes.int4),
+    ],
+)
+def test_ml_dtypes_go_in_and_come_out(name, code, dtype, shape):
+    dims = str(list(shape)) if shape else ""
+    session = Session(
+        model(f"""({name}{dims} x, float{dims} z) => ({name}{dims} narrow, float{dims} wide) {{
+            wide = Cast<to = 1>(x)
+            narrow = Cast<to = {code}>(z)
+        }}""")
+    )
+    values = np.arange(-7, np.prod(shape) - 7, dtype=np.float32).reshape(shape)
+    result = session.run({"x": values.astype(dtype), "z": values})
+    assert list(result) == ["narrow", "wide"]
+    assert result["narrow"].dtype == dtype
+    np.testing.assert_array_equal(result["narrow"].astype(np.float32), values, strict=True)
+    np.testing.assert_array_equal(result["wide"], values, strict=True)
+
+
+RESHAPE = "(float[N] x) => (float[2] y) <int64[1] s = {2}> { y = Reshape(x, s) }"
+
+
+@pytest.mark.parametrize(
+    ("source", "feed", "cause"),
+    [
+        (b"not a model", {}, "protobuf"),
+        (model(NEG.replace("Neg", "custom.Magic")), {}, "Magic"),
+        (model(NEG, opset=999), {}, "999"),
+        (model(NEG), {}, "missing"),
+        (model(NEG), {"x": np.int64([1])}, "int64"),
+        (model(RESHAPE), {"x": np.float32([1, 2, 3])}, "cannot be reshaped"),
+    ],
+    ids=["bytes", "operator", "opset", "missing", "dtype", "kernel"],
+)
+def test_a_failure_is_one_quiet_line(source, feed, cause, capfd):
+    with pytest.raises(RunError, match=cause) as caught:
+        Session(source).run(feed)
+    for noise in ("\n", "ONNXRuntimeError", "onnxruntime::", ".cc:", ".h:"):
+        assert noise not in str(caught.value)
+    assert capfd.readouterr() == ("", "")
+
+
+def test_max_opset_is_the_last_that_loads():
+    Session(model(NEG, runtime.max_opset()))
+    with pytest.raises(RunError):
+        Session(model(NEG, runtime.max_opset() + 1))
+    assert "CPUExecutionProvider" in runtime.providers()
+
+
+def test_without_onnxruntime(monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    assert (runtime.version(), runtime.max_opset(), runtime.providers()) == (None, None, [])
+    with pytest.raises(RunError, match="not installed"):
+        Session(model(NEG))
+
+
+def test_onnxruntime_is_imported_on_first_use():
+    code = "import sys, jitcore.runtime; sys.exit('onnxruntime' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
