@@ -1,0 +1,1 @@
+"""jitcore beside its peers: run `python -m bench` from a checkout."""

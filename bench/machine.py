@@ -1,0 +1,106 @@
+"""The machine under the figures: what it is, and how fast it can read memory."""
+
+import ctypes
+import functools
+import importlib.metadata
+import os
+import platform
+import sys
+import timeit
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bench.timing import Call, interleave, settle
+
+Bytes = NDArray[np.uint8]
+
+BANDWIDTH_BYTES = 256 * 2**20
+PACKAGES = ("jitcore", "numpy", "numba", "onnx", "onnxruntime", "torch")
+PEERS = ("onnxslim", "onnxsim", "onnxscript")
+
+
+def cores() -> int:
+    """The number of CPUs that this process may run on; give every peer as many threads."""
+    if sys.platform == "linux":
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def describe() -> dict[str, Any]:
+    """The CPU, the installed versions and the measured memory bandwidth."""
+    # Written, since untouched pages all map to one page of zeros that stays in the cache.
+    read = fastest_read(np.ones(BANDWIDTH_BYTES // 4, np.float32))
+    return {
+        "cpu": _cpu_name(),
+        "cores": cores(),
+        "system": f"{platform.system()} {platform.machine()}",
+        "read_gb_per_s": BANDWIDTH_BYTES / interleave([read])[0].seconds / 1e9,
+        "versions": {"python": platform.python_version(), **dict(_versions())},
+    }
+
+
+def fastest_read(array: NDArray[Any]) -> Call:
+    """A call that reads every byte of a contiguous array once, in the way that is fastest here."""
+    if not array.flags.c_contiguous:
+        raise ValueError(f"expected a contiguous array, got strides {array.strides}; copy it")
+    data = array.reshape(-1).view(np.uint8)
+    calls = [
+        _together([reader(part) for part in np.array_split(data, threads)])
+        for reader in _readers()
+        for threads in sorted({1, cores()})
+    ]
+    settle()
+    return min(calls, key=lambda call: min(timeit.repeat(call, number=1, repeat=5)))
+
+
+def _readers() -> Iterator[Callable[[Bytes], Call]]:
+    yield lambda part: functools.partial(part.max, initial=0)
+    if sys.platform != "win32":
+        yield _compare_with_itself
+
+
+def _compare_with_itself(part: Bytes) -> Call:
+    """libc's memcmp is hand-vectorized, and its second load of each line hits the first cache."""
+    memcmp = ctypes.CDLL(None).memcmp
+    pointer = part.ctypes.data_as(ctypes.c_void_p)  # keeps the array alive
+    return functools.partial(memcmp, pointer, pointer, ctypes.c_size_t(part.size))
+
+
+def _together(calls: list[Call]) -> Call:
+    own, *others = calls
+    if not others:
+        return own
+
+    def run() -> None:
+        futures = [_workers().submit(call) for call in others]
+        own()
+        for future in futures:
+            future.result()
+
+    return run
+
+
+@functools.cache
+def _workers() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(cores())
+
+
+def _cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    for line in info.read_text().splitlines() if info.exists() else []:
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+def _versions() -> Iterator[tuple[str, str]]:
+    for package in PACKAGES + PEERS:
+        try:
+            yield package, importlib.metadata.version(package)
+        except importlib.metadata.PackageNotFoundError:
+            continue
