@@ -1,0 +1,115 @@
+"""Writing files so that a failure at any point leaves the earlier file whole.
+
+Everything is first written to a hidden folder on the destination's file system, and then renamed.
+"""
+
+import os
+import shutil
+import stat
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from jitcore.errors import WriteError
+from jitcore.io.sources import StrPath, as_path, hub_blob_folders
+
+
+def write_atomically(path: StrPath, data: bytes | Iterable[bytes | memoryview]) -> None:
+    """Write `data`, whole or in chunks, to `path`, creating its folder. Raises WriteError."""
+    path = as_path(path)
+    with reporting(path):
+        check_replaceable(path)
+        target = follow_link(path)
+    with staging_folder(target) as folder, reporting(path):
+        staged = folder / "staged"
+        write_chunks(staged, [data] if isinstance(data, bytes) else data)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        publish(staged, target)
+
+
+@contextmanager
+def reporting(path: Path) -> Iterator[None]:
+    """Turn the system's errors into a WriteError about `path`."""
+    try:
+        yield
+    except WriteError:
+        raise
+    except OSError as error:
+        raise WriteError(
+            f"Cannot write '{path}': {error.strerror or error}. "
+            "Choose a place that is writable and has room."
+        ) from error
+
+
+def check_replaceable(path: Path) -> None:
+    if "\0" in str(path):
+        raise WriteError(f"Cannot write {str(path)!r}: a path cannot hold a NUL character.")
+    if path.exists() and not path.is_file():
+        kind = "a folder" if path.is_dir() else "a pipe or device"
+        raise WriteError(f"Cannot write '{path}': it is {kind}. Give the path of a file.")
+
+
+def follow_link(path: Path) -> Path:
+    """Return the file to replace: a link's target, unless that is a blob of a model cache."""
+    target = Path(os.path.realpath(path))
+    in_cache = any(target.is_relative_to(blobs) for blobs in hub_blob_folders(path))
+    return path.absolute() if in_cache else target
+
+
+@contextmanager
+def staging_folder(destination: Path | None) -> Iterator[Path]:
+    """Yield a private folder from which files can be renamed to `destination`; then remove it."""
+    with reporting(destination or Path(tempfile.gettempdir())):
+        nearest = (
+            next((p for p in destination.parents if p.exists()), None) if destination else None
+        )
+        folder = Path(tempfile.mkdtemp(prefix=".jitcore-", dir=nearest))
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def write_chunks(path: Path, chunks: Iterable[bytes | memoryview]) -> None:
+    with path.open("xb") as file:
+        for chunk in chunks:
+            file.write(chunk)
+
+
+def publish(staged: Path, destination: Path) -> None:
+    """Rename a finished file into place, durably. A file that it replaces keeps its permissions."""
+    with staged.open("r+b") as file:
+        os.fsync(file.fileno())
+    with suppress(OSError):  # no earlier file, or a file system without permissions
+        staged.chmod(stat.S_IMODE(destination.stat().st_mode) & 0o777)
+    staged.replace(destination)
+    sync_folder(destination.parent)
+
+
+def sync_folder(folder: Path) -> None:
+    # Windows and some network file systems cannot do this, and the rename has already happened.
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other jitcore processes from publishing into `folder`, where the system allows that."""
+    descriptor = None
+    try:
+        if sys.platform != "win32":
+            import fcntl
+
+            with suppress(OSError):
+                descriptor = os.open(folder, os.O_RDONLY)
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        if descriptor is not None:
+            os.close(descriptor)

@@ -1,0 +1,220 @@
+"""onnx_ir.Model to ModelProto: the inverse of decode.py. The model is never changed."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from jitcore.errors import InvalidModel
+from jitcore.io import fields, weights
+from jitcore.io.fields import write_properties, write_type, write_value_info
+
+# Fills in the data of a TensorProto that already has its name, type and dims. The flag says that
+# the tensor is an initializer or a Constant, the two kinds that runtimes load from external data.
+TensorWriter = Callable[[onnx.TensorProto, ir.TensorProtocol, bool], None]
+
+_FIRST_IR_WITH_FUNCTION_VALUE_INFO = 10
+
+
+def encode_model(model: ir.Model, write_data: TensorWriter) -> onnx.ModelProto:
+    return _Encoder(model, write_data).model()
+
+
+def write_inline(proto: onnx.TensorProto, tensor: ir.TensorProtocol, _: bool = False) -> None:
+    """The TensorWriter that stores the data in the proto."""
+    if tensor.dtype == ir.DataType.STRING:
+        proto.string_data.extend(weights.strings(tensor))
+    elif isinstance(tensor, weights.ProtoTensor) and tensor.compact:
+        field = weights.typed_field(tensor.dtype)
+        getattr(proto, field).MergeFrom(getattr(tensor.proto, field))
+    else:
+        proto.raw_data = tensor.tobytes()
+
+
+def is_raw(tensor: ir.TensorProtocol) -> bool:
+    """Say whether `write_inline` stores this tensor as `raw_data`."""
+    compact = isinstance(tensor, weights.ProtoTensor) and tensor.compact
+    return not compact and tensor.dtype != ir.DataType.STRING
+
+
+class _Encoder:
+    def __init__(self, model: ir.Model, write_data: TensorWriter) -> None:
+        self._model = model
+        self._write_data = write_data
+
+    def model(self) -> onnx.ModelProto:
+        model, proto = self._model, onnx.ModelProto()
+        proto.ir_version = model.ir_version
+        _copy_set(proto, model, "producer_name", "producer_version", "domain", "model_version")
+        _describe(proto, model)
+        _write_opsets(proto.opset_import, model.opset_imports)
+        self._graph(proto.graph, model.graph)
+        for function in model.functions.values():
+            self._function(proto.functions.add(), function)
+        for device in model.device_configurations:
+            proto.configuration.append(ir.serde.serialize_model_configuration(device))
+        proto.training_info.extend(model.meta.get(fields.TRAINING_INFO, ()))
+        return proto
+
+    def _graph(self, proto: onnx.GraphProto, graph: ir.Graph) -> None:
+        proto.SetInParent()
+        _copy_set(proto, graph, "name")
+        _describe(proto, graph)
+        stored = list(graph.initializers.values())
+        inputs = list(graph.inputs)
+        if self._model.ir_version <= fields.LAST_IR_LISTING_INITIALIZERS:
+            inputs += [value for value in stored if not value.is_graph_input()]
+        for value in inputs:
+            write_value_info(proto.input.add(), value)
+        for value in graph.outputs:
+            write_value_info(proto.output.add(), value)
+        listed = {*inputs, *graph.outputs}
+        for value in stored:
+            self._initializer(proto, value)
+            # A tensor states its own type and shape.
+            if value not in listed and (value.doc_string or value.metadata_props):
+                write_value_info(proto.value_info.add(), value)
+        produced = self._nodes(proto.node, graph)
+        _write_value_infos(proto.value_info, (v for v in produced if v not in listed))
+        for value in dict.fromkeys([*inputs, *stored, *produced]):
+            if names := value.meta.get(fields.QUANTIZATION_ANNOTATION):
+                note = proto.quantization_annotation.add(tensor_name=value.name)
+                write_properties(note.quant_parameter_tensor_names, names)
+
+    def _initializer(self, graph: onnx.GraphProto, value: ir.Value) -> None:
+        if value.const_value is not None:
+            self._tensor(graph.initializer.add(), value.const_value, value.name, is_weight=True)
+        elif (sparse := value.meta.get(fields.SPARSE_INITIALIZER)) is not None:
+            graph.sparse_initializer.append(sparse)
+            graph.sparse_initializer[-1].values.name = value.name or ""
+        else:
+            raise InvalidModel(f"Initializer {value.name!r} has no data. Set its const_value.")
+
+    def _tensor(
+        self, proto: onnx.TensorProto, tensor: ir.TensorProtocol, name: str | None, is_weight: bool
+    ) -> None:
+        if name:
+            proto.name = name
+        proto.data_type = tensor.dtype.value
+        proto.dims.extend(tensor.shape.numpy())
+        _describe(proto, tensor)
+        self._write_data(proto, tensor, is_weight)
+
+    def _function(self, proto: onnx.FunctionProto, function: ir.Function) -> None:
+        _copy_set(proto, function, "name", "domain", "overload")
+        _describe(proto, function)
+        _write_opsets(proto.opset_import, function.opset_imports)
+        proto.input.extend(value.name or "" for value in function.inputs)
+        proto.output.extend(value.name or "" for value in function.outputs)
+        for attribute in function.attributes.values():
+            if attribute.value is None:
+                proto.attribute.append(attribute.name)
+            else:
+                self._attribute(proto.attribute_proto.add(), attribute, is_weight=False)
+        # A function has no initializers, so those that a rewrite gave its body become Constants.
+        for name, tensor in function.graph.initializers.tensor_items():
+            node = proto.node.add(op_type="Constant", output=[name])
+            self._attribute(node.attribute.add(), ir.AttrTensor("value", tensor), is_weight=True)
+        produced = self._nodes(proto.node, function.graph)
+        if self._model.ir_version >= _FIRST_IR_WITH_FUNCTION_VALUE_INFO:
+            _write_value_infos(proto.value_info, [*function.inputs, *produced])
+
+    def _nodes(self, protos: Any, graph: ir.Graph) -> list[ir.Value]:
+        """Write the nodes, and return the values that they produce."""
+        produced: list[ir.Value] = []
+        for node in graph:
+            proto = protos.add(
+                op_type=node.op_type,
+                input=["" if value is None else value.name for value in node.inputs],
+                output=[value.name or "" for value in node.outputs],
+                name=node.name or None,
+                domain=node.domain or None,
+                overload=node.overload or None,
+            )
+            _describe(proto, node)
+            for attribute in node.attributes.values():
+                is_weight = node.op_type == "Constant" and not node.domain
+                self._attribute(proto.attribute.add(), attribute, is_weight)
+            for placement in node.device_configurations:
+                written = ir.serde.serialize_node_device_configuration(placement)
+                proto.device_configurations.append(written)
+            produced += node.outputs
+        return produced
+
+    def _attribute(self, proto: Any, attribute: ir.Attr, is_weight: bool) -> None:
+        kinds, value = ir.AttributeType, attribute.value
+        proto.name = attribute.name
+        if attribute.type:
+            proto.type = attribute.type.value
+        if attribute.doc_string:
+            proto.doc_string = attribute.doc_string
+        if attribute.ref_attr_name:
+            proto.ref_attr_name = attribute.ref_attr_name
+            return
+        match attribute.type:
+            case kinds.INT:
+                proto.i = value
+            case kinds.INTS:
+                proto.ints.extend(value)
+            case kinds.FLOAT:
+                proto.f = value
+            case kinds.FLOATS:
+                proto.floats.extend(value)
+            case kinds.STRING:
+                proto.s = _bytes(value)
+            case kinds.STRINGS:
+                proto.strings.extend(map(_bytes, value))
+            case kinds.TENSOR:
+                self._tensor(proto.t, value, value.name, is_weight)
+            case kinds.TENSORS:
+                for item in value:
+                    self._tensor(proto.tensors.add(), item, item.name, is_weight=False)
+            case kinds.GRAPH:
+                self._graph(proto.g, value)
+            case kinds.GRAPHS:
+                for item in value:
+                    self._graph(proto.graphs.add(), item)
+            case kinds.SPARSE_TENSOR:
+                proto.sparse_tensor.CopyFrom(value)
+            case kinds.SPARSE_TENSORS:
+                proto.sparse_tensors.extend(value)
+            case kinds.TYPE_PROTO:
+                _write_type_attribute(proto.tp, value)
+            case kinds.TYPE_PROTOS:
+                for item in value:
+                    _write_type_attribute(proto.type_protos.add(), item)
+
+
+def _write_type_attribute(proto: onnx.TypeProto, value: ir.TypeAndShape) -> None:
+    if value.type is not None:
+        write_type(proto, value.type, value.shape)
+
+
+def _write_value_infos(protos: Any, values: Iterable[ir.Value]) -> None:
+    for value in values:
+        if value.name and (value.type is not None or value.doc_string or value.metadata_props):
+            write_value_info(protos.add(), value)
+
+
+def _write_opsets(protos: Any, opsets: Mapping[str, int]) -> None:
+    for domain, version in opsets.items():
+        protos.add(domain=domain or None, version=version)
+
+
+def _copy_set(proto: Any, source: object, *names: str) -> None:
+    """Empty fields stay out, since even they take room."""
+    for name in names:
+        if value := getattr(source, name):
+            setattr(proto, name, value)
+
+
+def _describe(proto: Any, source: Any) -> None:
+    if source.doc_string:
+        proto.doc_string = source.doc_string
+    if source.metadata_props:
+        write_properties(proto.metadata_props, source.metadata_props)
+
+
+def _bytes(value: str | bytes) -> bytes:
+    return value.encode() if isinstance(value, str) else value

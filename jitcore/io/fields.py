@@ -1,0 +1,159 @@
+"""Types, text and metadata between protobuf and the IR, including what onnx_ir cannot hold."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from jitcore.errors import InvalidModel
+
+# Keys of `meta`, for the parts of a model that have no other place in the IR.
+SPARSE_INITIALIZER = "jitcore.sparse_initializer"
+TRAINING_INFO = "jitcore.training_info"
+QUANTIZATION_ANNOTATION = "quant_parameter_tensor_names"  # onnx_ir's own key
+
+# Up to this IR version every initializer is listed as an input, and none can be overridden.
+LAST_IR_LISTING_INITIALIZERS = 3
+
+_DATA_TYPES = {dtype.value: dtype for dtype in ir.DataType}
+
+
+class VerbatimType(ir.OpaqueType):
+    """A type that onnx_ir has no class for, such as a map or a sequence of maps."""
+
+    def __init__(self, proto: onnx.TypeProto) -> None:
+        self.serialized = proto.SerializeToString()
+        # Opaque types compare by name.
+        super().__init__("jitcore", self.serialized.hex())
+
+    def __repr__(self) -> str:
+        return _spell(onnx.TypeProto.FromString(self.serialized))
+
+    __str__ = __repr__
+
+
+def _spell(proto: onnx.TypeProto) -> str:
+    if proto.HasField("map_type"):
+        key = _DATA_TYPES.get(proto.map_type.key_type, "?")
+        return f"Map({key}, {_spell(proto.map_type.value_type)})"
+    if proto.HasField("sequence_type"):
+        return f"Sequence({_spell(proto.sequence_type.elem_type)})"
+    if proto.HasField("optional_type"):
+        return f"Optional({_spell(proto.optional_type.elem_type)})"
+    return str(_DATA_TYPES.get(proto.tensor_type.elem_type, "?"))
+
+
+def data_type(number: int) -> ir.DataType:
+    if number not in _DATA_TYPES:
+        raise InvalidModel(
+            f"Element type {number} is unknown. If the model is new, upgrade onnx and onnx-ir."
+        )
+    return _DATA_TYPES[number]
+
+
+def text(value: str | bytes) -> str:
+    """protobuf gives bytes for text that is not UTF-8, and refuses to take them back."""
+    return value if isinstance(value, str) else value.decode(errors="backslashreplace")
+
+
+def read_properties(entries: Iterable[onnx.StringStringEntryProto]) -> dict[str, str]:
+    return {text(entry.key): text(entry.value) for entry in entries}
+
+
+def write_properties(entries: Any, properties: Mapping[str, str]) -> None:
+    for key, value in properties.items():
+        entries.add(key=key, value=value)
+
+
+def read_type(proto: onnx.TypeProto) -> tuple[ir.TypeProtocol | None, ir.Shape | None]:
+    kind = proto.WhichOneof("value")
+    if kind is None:
+        return None, None
+    denotation = text(proto.denotation) or None
+    if kind == "tensor_type":
+        tensor = proto.tensor_type
+        shape = _read_shape(tensor.shape) if tensor.HasField("shape") else None
+        if not tensor.elem_type and shape is None:
+            return None, None
+        return ir.TensorType(data_type(tensor.elem_type), denotation=denotation), shape
+    if kind in ("sequence_type", "optional_type"):
+        element, shape = read_type(getattr(proto, kind).elem_type)
+        if element is not None and not isinstance(element, VerbatimType):
+            container = ir.SequenceType if kind == "sequence_type" else ir.OptionalType
+            return container(element, denotation=denotation), shape
+    elif kind != "map_type":
+        return (
+            ir.serde.deserialize_type_proto_for_type(proto),
+            ir.serde.deserialize_type_proto_for_shape(proto),
+        )
+    return VerbatimType(proto), None
+
+
+def _read_shape(proto: onnx.TensorShapeProto) -> ir.Shape:
+    dims = list(proto.dim)
+    return ir.Shape(
+        [
+            dim.dim_value if dim.HasField("dim_value") else text(dim.dim_param) or None
+            for dim in dims
+        ],
+        denotations=[text(dim.denotation) or None for dim in dims],
+        frozen=True,
+    )
+
+
+def write_type(proto: onnx.TypeProto, type_: ir.TypeProtocol, shape: ir.Shape | None) -> None:
+    if isinstance(type_, VerbatimType):
+        proto.MergeFromString(type_.serialized)
+        return
+    if type_.denotation:
+        proto.denotation = type_.denotation
+    if isinstance(type_, ir.TensorType):
+        tensor = proto.tensor_type
+        if type_.dtype:
+            tensor.elem_type = type_.dtype.value
+        if shape is not None:
+            _write_shape(tensor.shape, shape)
+    elif isinstance(type_, ir.SequenceType):
+        write_type(proto.sequence_type.elem_type, type_.elem_type, shape)
+    elif isinstance(type_, ir.OptionalType):
+        write_type(proto.optional_type.elem_type, type_.elem_type, shape)
+    else:
+        ir.serde.serialize_type_into(proto, type_)
+        if shape is not None and isinstance(type_, ir.SparseTensorType):
+            _write_shape(proto.sparse_tensor_type.shape, shape)
+
+
+def _write_shape(proto: onnx.TensorShapeProto, shape: ir.Shape) -> None:
+    proto.SetInParent()  # a scalar has a shape too
+    add = proto.dim.add
+    for axis, dim in enumerate(shape.dims):
+        written = add()
+        if isinstance(dim, int):
+            written.dim_value = dim
+        elif (name := dim.value) is not None:
+            written.dim_param = name
+        if denotation := shape.get_denotation(axis):
+            written.denotation = denotation
+
+
+def read_value_info(proto: onnx.ValueInfoProto, value: ir.Value) -> None:
+    type_, shape = read_type(proto.type)
+    if type_ is not None:
+        value.type, value.shape = type_, shape
+    if proto.doc_string:
+        value.doc_string = text(proto.doc_string)
+    if proto.metadata_props:
+        value.metadata_props.update(read_properties(proto.metadata_props))
+
+
+def write_value_info(proto: onnx.ValueInfoProto, value: ir.Value) -> None:
+    proto.name = value.name or ""
+    if value.type is not None:
+        write_type(proto.type, value.type, value.shape)
+    elif (tensor := value.const_value) is not None:
+        write_type(proto.type, ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy()))
+    if value.doc_string:
+        proto.doc_string = value.doc_string
+    if value.metadata_props:
+        write_properties(proto.metadata_props, value.metadata_props)

@@ -1,0 +1,140 @@
+"""Getting a checked, private onnx_ir.Model from a file, a ModelProto or another Model."""
+
+import mmap
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from jitcore.errors import InvalidModel
+from jitcore.io import sniff, wire
+from jitcore.io.decode import decode_model
+from jitcore.io.encode import encode_model
+from jitcore.io.sources import DataFolder, SourceFile, StrPath, as_path
+from jitcore.io.weights import TensorSharer, read_tensor
+
+ORIGIN = "jitcore.origin"
+
+
+class Origin(NamedTuple):
+    """The files that a model came from, kept in its `meta` so that no output harms them."""
+
+    model_file: Path | None
+    data_files: tuple[SourceFile, ...]
+
+
+def read_model(path: StrPath) -> ir.Model:
+    """Read a binary ONNX file. Weights over 1 KB stay on disk until they are used.
+
+    Raises InvalidModel, naming the cause, for anything but a whole and consistent model.
+    """
+    path = as_path(path)
+    file = SourceFile(path)
+    skeleton = _read_skeleton(file, path)
+    folder = DataFolder(path.parent, path)
+    with _naming(f"Cannot use '{path}'."):
+        model = decode_model(skeleton, lambda tensor: read_tensor(tensor, file, folder))
+    model.meta[ORIGIN] = Origin(file.path, tuple(folder.files.values()))
+    return model
+
+
+def from_proto(proto: onnx.ModelProto) -> ir.Model:
+    """Return a checked model that reads its weights from `proto`, and never writes to it."""
+    with _naming("Cannot use this ModelProto."):
+        return decode_model(proto, read_tensor)
+
+
+def copy_model(model: ir.Model) -> ir.Model:
+    """Return a checked copy that shares its weights with `model`, read-only."""
+    sharer = TensorSharer()
+    tensors: list[ir.TensorProtocol] = []
+
+    def set_aside(proto: onnx.TensorProto, tensor: ir.TensorProtocol, _: bool) -> None:
+        proto.raw_data = wire.placeholder(len(tensors), 0)
+        tensors.append(sharer.share(tensor))
+        tensors[-1].name = proto.name
+
+    with _naming("Cannot use this model."):
+        copy = decode_model(
+            encode_model(model, set_aside),
+            lambda proto: tensors[wire.parse_placeholder(proto.raw_data).where],
+        )
+    copy.meta[ORIGIN] = model.meta.get(ORIGIN) or Origin(None, tuple(sharer.files))
+    return copy
+
+
+def file_size(path: StrPath) -> int:
+    """Return the bytes of a model file and of its external data files, each counted once."""
+    path = as_path(path)
+    return sum(file.size for file in data_files(path)) + path.stat().st_size
+
+
+def data_files(path: Path) -> list[SourceFile]:
+    """Return the external data files that a model file refers to."""
+    skeleton = _read_skeleton(SourceFile(path), path)
+    folder = DataFolder(path.parent, path)
+    with _naming(f"Cannot use '{path}'."):
+        for tensor in _tensors(skeleton):
+            if tensor.data_location == onnx.TensorProto.EXTERNAL:
+                folder.open({e.key: e.value for e in tensor.external_data}.get("location", ""))
+    return list(folder.files.values())
+
+
+def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    pending: list[onnx.GraphProto | onnx.FunctionProto] = [model.graph, *model.functions]
+    while pending:
+        body = pending.pop()
+        attributes = [attribute for node in body.node for attribute in node.attribute]
+        sparse: list[onnx.SparseTensorProto] = []
+        if isinstance(body, onnx.GraphProto):
+            yield from body.initializer
+            sparse += body.sparse_initializer
+        else:
+            attributes += body.attribute_proto
+        for attribute in attributes:
+            if attribute.type in (attribute.TENSOR, attribute.TENSORS):
+                yield from (attribute.t, *attribute.tensors)
+            elif attribute.type in (attribute.GRAPH, attribute.GRAPHS):
+                pending += [attribute.g, *attribute.graphs]
+            elif attribute.type in (attribute.SPARSE_TENSOR, attribute.SPARSE_TENSORS):
+                sparse += [attribute.sparse_tensor, *attribute.sparse_tensors]
+        for tensor in sparse:
+            yield from (tensor.values, tensor.indices)
+
+
+def _read_skeleton(file: SourceFile, path: Path) -> onnx.ModelProto:
+    head = file.read(0, min(file.size, sniff.HEAD_BYTES)).tobytes()
+    problem = "not an ONNX model: it has no graph. Check the path, or export the model again."
+    try:
+        if head:
+            with mmap.mmap(file.hold(), 0, access=mmap.ACCESS_READ) as data:
+                skeleton = onnx.ModelProto.FromString(wire.cut_weights(data))
+            if skeleton.HasField("graph"):
+                return skeleton
+    except OSError as error:
+        raise InvalidModel(f"Cannot read '{path}': {error.strerror}.") from error
+    except (wire.WireError, DecodeError) as error:
+        # A model begins with its IR version, field 1.
+        if head[0] != 0x08:
+            problem = "not an ONNX model: expected binary protobuf, as onnx.save writes it."
+        elif isinstance(error, wire.CutOff):
+            problem = f"cut off: {error}. Download or export it again."
+        else:
+            problem = f"damaged, or not an ONNX model ({error}). Download or export it again."
+    if sniff.is_safetensors(head):
+        problem = "a safetensors file, which holds weights but no graph. Export the model to ONNX."
+    raise InvalidModel(f"'{path}' is {sniff.describe(head) or problem}")
+
+
+@contextmanager
+def _naming(subject: str) -> Iterator[None]:
+    try:
+        yield
+    except InvalidModel as error:
+        raise InvalidModel(f"{subject} {error}") from None
+    except ir.serde.SerdeError as error:
+        raise InvalidModel(f"{subject} It has a malformed type: {error.__cause__}") from error

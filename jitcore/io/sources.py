@@ -1,0 +1,150 @@
+"""Files that weights are read from, and the places where a model's external data may lie."""
+
+import os
+import stat
+import threading
+import weakref
+from pathlib import Path, PureWindowsPath
+from typing import Self
+
+import numpy as np
+import numpy.typing as npt
+
+from jitcore.errors import InvalidModel, InvalidType
+
+StrPath = str | os.PathLike[str]
+
+# Some exporters write one file per tensor: more than a process may keep open.
+_MAX_HELD_FILES = 32
+_SEEK_LOCK = threading.Lock()
+
+
+def as_path(path: StrPath) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise InvalidType(f"Expected a file path, got {type(path).__name__}.")
+    return Path(os.fsdecode(path))
+
+
+def hub_blob_folders(path: Path) -> list[Path]:
+    """Return where the links of a Hugging Face cache point, if `path` lies in a snapshot of one."""
+    for parent in path.absolute().parents:
+        if parent.name == "snapshots":
+            repository = parent.parent.resolve()
+            shared = [repository.parent / "blobs"] if repository.name.startswith("models--") else []
+            return [repository / "blobs", *shared]
+    return []
+
+
+class SourceFile:
+    """A file that is read piece by piece. While held open it survives being replaced or deleted."""
+
+    def __init__(self, path: Path, *, hold: bool = True) -> None:
+        self.path = path.absolute()
+        self._held: int | None = None
+        descriptor = self._open()
+        self._version = _version(descriptor)
+        self.size = self._version[0]
+        if hold:
+            self._keep(descriptor)
+        else:
+            os.close(descriptor)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def hold(self) -> int:
+        """Keep the file open from now on, and return its descriptor."""
+        return self._keep(self._open()) if self._held is None else self._held
+
+    def read(self, offset: int, size: int) -> npt.NDArray[np.uint8]:
+        """Return a fresh, aligned copy of a range.
+
+        A memory map would be unaligned for most inline weights, and would kill the process if
+        another program shortened the file.
+        """
+        data = np.empty(size, np.uint8)
+        descriptor = self._open() if self._held is None else self._held
+        try:
+            done = 0
+            while done < size and (count := _read_at(descriptor, data.data[done:], offset + done)):
+                done += count
+            unchanged = done == size and _version(descriptor) == self._version
+        except OSError as error:
+            raise InvalidModel(f"Cannot read '{self.path}': {error.strerror}.") from error
+        finally:
+            if descriptor != self._held:
+                os.close(descriptor)
+        if not unchanged:
+            raise InvalidModel(f"'{self.path}' changed while it was in use. Read it again.")
+        return data
+
+    def _keep(self, descriptor: int) -> int:
+        self._held = descriptor
+        weakref.finalize(self, os.close, descriptor)
+        return descriptor
+
+    def _open(self) -> int:
+        try:
+            mode = self.path.stat().st_mode
+            if stat.S_ISREG(mode):
+                return os.open(self.path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+        except (FileNotFoundError, NotADirectoryError):
+            raise InvalidModel(f"'{self.path}' does not exist. Check the path.") from None
+        except (OSError, ValueError) as error:
+            cause = getattr(error, "strerror", error)
+            raise InvalidModel(f"Cannot read '{self.path}': {cause}.") from error
+        kind = "a folder" if stat.S_ISDIR(mode) else "a pipe or device"
+        raise InvalidModel(f"'{self.path}' is {kind}. Give the path of a file.")
+
+
+def _version(descriptor: int) -> tuple[int, int]:
+    status = os.fstat(descriptor)
+    return status.st_size, status.st_mtime_ns
+
+
+def _read_at(descriptor: int, into: memoryview, offset: int) -> int:
+    into = into[: 1 << 30]  # macOS and Windows refuse reads of 2 GB
+    if hasattr(os, "preadv"):
+        return os.preadv(descriptor, [into], offset)
+    with _SEEK_LOCK, os.fdopen(descriptor, "rb", buffering=0, closefd=False) as file:
+        file.seek(offset)
+        return file.readinto(into) or 0
+
+
+class DataFolder:
+    """The external data files of one model. Nothing outside the model's folder is ever opened."""
+
+    def __init__(self, folder: Path, model_file: Path | None = None) -> None:
+        self._folder = folder.absolute()
+        self._roots = [folder.resolve(), *hub_blob_folders(folder / "model")]
+        if model_file is not None:
+            self._roots.append(model_file.resolve().parent)
+        self._by_location: dict[str, SourceFile] = {}
+        self.files: dict[Path, SourceFile] = {}
+
+    def open(self, location: str) -> SourceFile:
+        if location not in self._by_location:
+            path = self._resolve(location)
+            if path not in self.files:
+                self.files[path] = SourceFile(path, hold=len(self.files) < _MAX_HELD_FILES)
+            self._by_location[location] = self.files[path]
+        return self._by_location[location]
+
+    def _resolve(self, location: str) -> Path:
+        if not isinstance(location, str) or not location or "\0" in location:
+            raise InvalidModel(f"External data has the location {location!r}, not a file name.")
+        path = Path(os.path.realpath(self._folder / location))
+        leaves = PureWindowsPath(location).anchor or Path(os.path.normpath(location)).parts[:1] == (
+            "..",
+        )
+        if leaves or not any(path.is_relative_to(root) for root in self._roots):
+            raise InvalidModel(
+                f"External data {location!r} lies outside the model's folder '{self._folder}'. "
+                "Keep the data file beside the model, under a relative name."
+            )
+        if not os.path.lexists(path):
+            raise InvalidModel(
+                f"External data {location!r} is missing from '{self._folder}'. "
+                "Copy or download it along with the model."
+            )
+        return path

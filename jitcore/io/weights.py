@@ -1,0 +1,289 @@
+"""Tensors whose data stays where it is, in a file or in the caller's objects, until it is used.
+
+Each has a name of its own, since onnx_ir renames a tensor along with its value, and each hands out
+read-only arrays.
+"""
+
+import math
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import onnx
+import onnx_ir as ir
+
+from jitcore.errors import InvalidModel
+from jitcore.io import sniff, wire
+from jitcore.io.fields import data_type, read_properties, text
+from jitcore.io.sources import DataFolder, SourceFile
+
+Array = npt.NDArray[Any]
+
+_CHUNK_BYTES = 4 << 20
+
+
+class _Borrowed(ir.Tensor[Array]):
+    """Base of the tensors that load on demand. An array lives only as long as its users."""
+
+    def __init__(self, dtype: ir.DataType, dims: tuple[int, ...]) -> None:
+        # An empty stand-in: onnx_ir exports no base class for tensors without an array.
+        super().__init__(np.empty(0, dtype.numpy()), dtype, shape=ir.Shape(dims))
+        self._count = math.prod(dims)
+        self._loaded: weakref.ref[Array] | None = None
+        self._small: Array | None = None
+
+    def _load(self) -> Array:
+        raise NotImplementedError
+
+    @property
+    def size(self) -> int:
+        return self._count
+
+    @property
+    def nbytes(self) -> int:
+        return (self._count * self.dtype.bitwidth + 7) // 8
+
+    @property
+    def raw(self) -> Array:
+        return self.numpy()
+
+    def numpy(self) -> Array:
+        array = self._loaded() if self._loaded else None
+        if array is None:
+            array = _read_only(self._load())
+            self._loaded = weakref.ref(array)
+            if self.nbytes <= wire.SMALL:  # shapes and scalars are read over and over
+                self._small = array
+        return array
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self.numpy(), dtype, copy=copy)
+
+    def __dlpack__(self, *, stream: Any = None) -> Any:
+        return self.numpy().copy().__dlpack__(stream=stream)
+
+    def tofile(self, file: Any) -> None:
+        for chunk in chunks(self):
+            file.write(chunk)
+
+    def __repr__(self) -> str:
+        return f"{self._repr_base()}(name={self.name!r})"
+
+
+class FileTensor(_Borrowed):
+    """Raw data at an offset in the model's file or in an external one."""
+
+    def __init__(
+        self, dtype: ir.DataType, dims: tuple[int, ...], file: SourceFile, offset: int
+    ) -> None:
+        super().__init__(dtype, dims)
+        self.file = file
+        self.offset = offset
+
+    def _load(self) -> Array:
+        data = self.file.read(self.offset, self.nbytes)
+        if self.dtype.bitwidth < 8:
+            return ir.PackedTensor(data, self.dtype, shape=self.shape).numpy()
+        return data.view(self.dtype.numpy()).reshape(self.shape.numpy())
+
+    def tobytes(self) -> bytes:
+        return self.file.read(self.offset, self.nbytes).tobytes()
+
+
+class ProtoTensor(_Borrowed):
+    """The data of a TensorProto, which is only ever read.
+
+    `compact` says that the proto's own encoding is to be written back: varints can take less room
+    than raw data.
+    """
+
+    def __init__(
+        self, dtype: ir.DataType, dims: tuple[int, ...], proto: onnx.TensorProto, compact: bool
+    ) -> None:
+        super().__init__(dtype, dims)
+        self.proto = proto
+        self.compact = compact
+
+    def _load(self) -> Array:
+        return ir.serde.TensorProtoTensor(self.proto).numpy()
+
+    def tobytes(self) -> bytes:
+        return ir.serde.TensorProtoTensor(self.proto).tobytes()
+
+
+class _SharedTensor(_Borrowed):
+    """The data of any other tensor."""
+
+    def __init__(self, source: ir.TensorProtocol) -> None:
+        super().__init__(source.dtype, _dims(source))
+        self._source = source
+
+    def _load(self) -> Array:
+        return self._source.numpy()
+
+    def tobytes(self) -> bytes:
+        return self._source.tobytes()
+
+
+def _read_only(array: Array) -> Array:
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+def _dims(tensor: ir.TensorProtocol) -> tuple[int, ...]:
+    return tuple(tensor.shape.numpy())
+
+
+def chunks(tensor: ir.TensorProtocol) -> Iterator[bytes | memoryview]:
+    """Yield a tensor's raw data, copying as little of it at a time as its kind allows."""
+    if isinstance(tensor, FileTensor):
+        for start in range(0, tensor.nbytes, _CHUNK_BYTES):
+            size = min(_CHUNK_BYTES, tensor.nbytes - start)
+            yield tensor.file.read(tensor.offset + start, size).data
+    elif tensor.dtype.bitwidth < 8:
+        yield tensor.tobytes()
+    else:
+        yield np.ascontiguousarray(tensor.numpy()).reshape(-1).view(np.uint8).data
+
+
+def typed_field(dtype: ir.DataType) -> str:
+    """Return the field of TensorProto that holds this type when `raw_data` does not."""
+    fields = {
+        ir.DataType.FLOAT: "float_data",
+        ir.DataType.COMPLEX64: "float_data",
+        ir.DataType.DOUBLE: "double_data",
+        ir.DataType.COMPLEX128: "double_data",
+        ir.DataType.INT64: "int64_data",
+        ir.DataType.UINT32: "uint64_data",
+        ir.DataType.UINT64: "uint64_data",
+    }
+    return fields.get(dtype, "int32_data")
+
+
+def read_tensor(
+    proto: onnx.TensorProto, file: SourceFile | None = None, folder: DataFolder | None = None
+) -> ir.TensorProtocol:
+    """Check a TensorProto and wrap it. `file` is given when the proto is part of its skeleton."""
+    dtype, dims = data_type(proto.data_type), tuple(proto.dims)
+    if dtype == ir.DataType.UNDEFINED or any(dim < 0 for dim in dims):
+        raise InvalidModel(
+            f"Tensor {proto.name!r} has type {dtype} and shape {list(dims)}; a stored tensor "
+            "needs a type and sizes of 0 or more. Export the model again."
+        )
+    tensor: ir.StringTensor | _Borrowed
+    if dtype == ir.DataType.STRING:
+        _check_amount(proto, len(proto.string_data), math.prod(dims), "strings")
+        tensor = ir.StringTensor(tuple(proto.string_data), shape=ir.Shape(dims))
+    elif proto.data_location == onnx.TensorProto.EXTERNAL:
+        tensor = _external(proto, dtype, dims, folder)
+    elif proto.HasField("raw_data"):
+        raw_data = proto.raw_data
+        if file is not None and len(raw_data) > wire.SMALL:
+            offset, size = wire.parse_placeholder(raw_data)
+            tensor = FileTensor(dtype, dims, file, offset)
+        else:
+            tensor, size = ProtoTensor(dtype, dims, proto, compact=False), len(raw_data)
+        _check_amount(proto, size, tensor.nbytes, "bytes")
+    else:
+        tensor = _typed(proto, dtype, dims)
+    tensor.name = text(proto.name)
+    tensor.doc_string = text(proto.doc_string) or None
+    if proto.metadata_props:
+        tensor.metadata_props.update(read_properties(proto.metadata_props))
+    return tensor
+
+
+def _typed(proto: onnx.TensorProto, dtype: ir.DataType, dims: tuple[int, ...]) -> ProtoTensor:
+    tensor = ProtoTensor(dtype, dims, proto, compact=True)
+    field = typed_field(dtype)
+    if dtype in (ir.DataType.COMPLEX64, ir.DataType.COMPLEX128):
+        needed = 2 * tensor.size
+    else:
+        needed = tensor.nbytes if dtype.bitwidth in (2, 4) else tensor.size
+    _check_amount(proto, len(getattr(proto, field)), needed, "values")
+    if tensor.nbytes > wire.SMALL:
+        tensor.compact = "int" in field and proto.ByteSize() < tensor.nbytes + len(proto.name) + 64
+    return tensor
+
+
+def _check_amount(proto: onnx.TensorProto, found: int, needed: int, unit: str) -> None:
+    if found != needed:
+        raise InvalidModel(
+            f"Tensor {proto.name!r} holds {found:,} {unit}, but its shape {list(proto.dims)} "
+            f"needs {needed:,}. The model is damaged: download or export it again."
+        )
+
+
+def _external(
+    proto: onnx.TensorProto, dtype: ir.DataType, dims: tuple[int, ...], folder: DataFolder | None
+) -> FileTensor:
+    entries = {entry.key: entry.value for entry in proto.external_data}
+    location = entries.get("location", "")
+    if folder is None:
+        raise InvalidModel(
+            f"Tensor {proto.name!r} keeps its data in the external file {location!r}, and a "
+            "ModelProto does not say in which folder. Pass the model's path instead."
+        )
+    try:
+        offset, length = int(entries.get("offset") or 0), int(entries.get("length") or 0)
+    except ValueError:
+        offset = length = -1
+    if offset < 0 or length < 0:
+        raise InvalidModel(
+            f"Tensor {proto.name!r} has the external data entries {entries}; offset and length "
+            "must be whole numbers of 0 or more. Export the model again."
+        )
+    tensor = FileTensor(dtype, dims, folder.open(location), offset)
+    if 0 < length < tensor.nbytes:
+        _check_amount(proto, length, tensor.nbytes, "bytes")
+    if offset + tensor.nbytes > tensor.file.size:
+        head = tensor.file.read(0, min(tensor.file.size, sniff.HEAD_BYTES)).tobytes()
+        raise InvalidModel(
+            f"External data {location!r} is too short: it has {tensor.file.size:,} bytes, and "
+            f"tensor {proto.name!r} ends at byte {offset + tensor.nbytes:,}. "
+            f"It is {sniff.describe(head) or 'cut off. Download or copy it again.'}"
+        )
+    return tensor
+
+
+class TensorSharer:
+    """Gives tensors a twin that shares their data, and through which they cannot be changed."""
+
+    def __init__(self) -> None:
+        self._folders: dict[Path, DataFolder] = {}
+
+    @property
+    def files(self) -> list[SourceFile]:
+        return [file for folder in self._folders.values() for file in folder.files.values()]
+
+    def share(self, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        twin = self._twin(tensor)
+        twin.name, twin.doc_string = tensor.name, tensor.doc_string
+        twin.metadata_props.clear()
+        twin.metadata_props.update(tensor.metadata_props)
+        return twin
+
+    def _twin(self, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        if isinstance(tensor, FileTensor):
+            return FileTensor(tensor.dtype, _dims(tensor), tensor.file, tensor.offset)
+        if isinstance(tensor, ProtoTensor):
+            return ProtoTensor(tensor.dtype, _dims(tensor), tensor.proto, tensor.compact)
+        if isinstance(tensor, ir.serde.TensorProtoTensor):
+            return read_tensor(tensor.raw)
+        if isinstance(tensor, ir.ExternalTensor):
+            base = Path(tensor.base_dir)
+            if base not in self._folders:
+                self._folders[base] = DataFolder(base)
+            return read_tensor(ir.serde.serialize_tensor(tensor), folder=self._folders[base])
+        if tensor.dtype == ir.DataType.STRING:
+            return ir.StringTensor(strings(tensor), shape=ir.Shape(_dims(tensor)))
+        return _SharedTensor(tensor)
+
+
+def strings(tensor: ir.TensorProtocol) -> list[bytes]:
+    items = tensor.string_data() if isinstance(tensor, ir.StringTensor) else tensor.numpy().flat
+    return [item.encode() if isinstance(item, str) else bytes(item) for item in items]

@@ -1,0 +1,165 @@
+"""Just enough of protobuf's wire format to keep weights out of the protobuf library.
+
+A *skeleton* is a serialized model in which each large `raw_data` is a placeholder that holds two
+numbers. Reading cuts the weights out of a file, and writing splices them back in. A placeholder is
+itself one byte longer than `SMALL`, so length alone tells it from real data, and no message of
+`SMALL` bytes or fewer has to be opened.
+"""
+
+import mmap
+import struct
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+SMALL = 1024
+
+Buffer = bytes | mmap.mmap
+
+_VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
+_DATA_TYPE, _FLOAT_DATA, _RAW_DATA = 2, 4, 9
+_FLOAT = b"\x01"
+_MAX_DEPTH = 100  # the protobuf library's own limit
+_PLACEHOLDER = struct.Struct(f"<QQ{SMALL + 1 - 16}x")
+
+# The fields that lead from each message of onnx.proto towards dense tensors.
+_CHILDREN = {
+    "model": {7: "graph", 25: "function"},
+    "graph": {1: "node", 5: "tensor"},
+    "function": {7: "node", 11: "attribute"},
+    "node": {5: "attribute"},
+    "attribute": {5: "tensor", 6: "graph", 10: "tensor", 11: "graph"},
+}
+
+
+class WireError(Exception):
+    """The bytes are not a protobuf message."""
+
+
+class CutOff(WireError):
+    """A field runs past the end of the bytes."""
+
+
+class Gap(NamedTuple):
+    """Weight bytes that live elsewhere: at an offset in a file, or at an index in a list."""
+
+    where: int
+    size: int
+
+
+Piece = bytes | Gap
+
+
+def placeholder(where: int, size: int) -> bytes:
+    return _PLACEHOLDER.pack(where, size)
+
+
+def parse_placeholder(raw_data: bytes) -> Gap:
+    return Gap(*_PLACEHOLDER.unpack(raw_data))
+
+
+def cut_weights(model: Buffer) -> bytes:
+    """Return the skeleton of a serialized model; its placeholders hold offsets into `model`."""
+    pieces = _Rewriter(model, lambda start, end: placeholder(start, end - start)).model()
+    return b"".join(piece for piece in pieces if isinstance(piece, bytes))
+
+
+def open_gaps(skeleton: bytes) -> list[Piece]:
+    """Return the pieces of the full model in order, with a gap for each placeholder."""
+    return _Rewriter(skeleton, lambda start, end: parse_placeholder(skeleton[start:end])).model()
+
+
+def total_size(pieces: list[Piece]) -> int:
+    return sum(piece.size if isinstance(piece, Gap) else len(piece) for piece in pieces)
+
+
+class _Field(NamedTuple):
+    number: int
+    tag_start: int
+    start: int
+    end: int
+
+
+class _Rewriter:
+    """Swaps each large `raw_data` for `replace(start, end)`, and corrects the enclosing lengths."""
+
+    def __init__(self, data: Buffer, replace: Callable[[int, int], Piece]) -> None:
+        self._data = data
+        self._replace = replace
+
+    def model(self) -> list[Piece]:
+        return self._message("model", 0, len(self._data), depth=0)
+
+    def _message(self, name: str, start: int, end: int, depth: int) -> list[Piece]:
+        if depth > _MAX_DEPTH:
+            raise WireError(f"messages are nested more than {_MAX_DEPTH} deep")
+        pieces: list[Piece] = []
+        copied = start
+        for field in self._fields(start, end):
+            if field.end - field.start <= SMALL:
+                continue
+            number = field.number
+            if name == "tensor":
+                if number != _RAW_DATA and not self._is_raw_floats(field, start, end):
+                    continue
+                number, inner = _RAW_DATA, [self._replace(field.start, field.end)]
+            elif child := _CHILDREN[name].get(number):
+                inner = self._message(child, field.start, field.end, depth + 1)
+            else:
+                continue
+            header = _varint(number << 3 | _DELIMITED) + _varint(total_size(inner))
+            pieces += [self._data[copied : field.tag_start] + header, *inner]
+            copied = field.end
+        pieces.append(self._data[copied:end])
+        return pieces
+
+    def _is_raw_floats(self, field: _Field, start: int, end: int) -> bool:
+        """A float tensor's one packed `float_data`, as older exporters write, equals `raw_data`."""
+        if field.number != _FLOAT_DATA:
+            return False
+        fields = list(self._fields(start, end))
+        types = [self._data[f.start : f.end] for f in fields if f.number == _DATA_TYPE]
+        return types == [_FLOAT] and sum(f.number in (_FLOAT_DATA, _RAW_DATA) for f in fields) == 1
+
+    def _fields(self, position: int, end: int) -> Iterator[_Field]:
+        while position < end:
+            tag, start = self._varint_at(position)
+            number, kind = tag >> 3, tag & 7
+            if number == 0:
+                raise WireError(f"field number 0 at byte {position}")
+            if kind == _DELIMITED:
+                size, start = self._varint_at(start)
+                stop = start + size
+            elif kind == _VARINT:
+                stop = self._varint_at(start)[1]
+            elif kind in (_FIXED32, _FIXED64):
+                stop = start + (4 if kind == _FIXED32 else 8)
+            else:
+                raise WireError(f"unknown wire type at byte {position}")
+            if stop > len(self._data):
+                raise CutOff(f"it has {len(self._data):,} bytes of at least {stop:,}")
+            if stop > end:
+                raise WireError(f"the field at byte {position} overruns its message")
+            yield _Field(number, position, start, stop)
+            position = stop
+
+    def _varint_at(self, position: int) -> tuple[int, int]:
+        value = shift = 0
+        while shift < 70:
+            if position >= len(self._data):
+                raise CutOff("it ends in the middle of a field")
+            byte = self._data[position]
+            position += 1
+            value |= (byte & 0x7F) << shift
+            if byte < 0x80:
+                return value, position
+            shift += 7
+        raise WireError(f"overlong number before byte {position}")
+
+
+def _varint(value: int) -> bytes:
+    encoded = bytearray()
+    while value >= 0x80:
+        encoded.append(value & 0x7F | 0x80)
+        value >>= 7
+    encoded.append(value)
+    return bytes(encoded)

@@ -1,0 +1,252 @@
+"""Turning an onnx_ir.Model into a ModelProto, a byte count, or files, one tensor at a time."""
+
+import itertools
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import EncodeError
+
+from jitcore.errors import InvalidModel, WriteError
+from jitcore.io import atomic, wire
+from jitcore.io.encode import encode_model, is_raw, write_inline
+from jitcore.io.reading import ORIGIN, Origin, data_files
+from jitcore.io.sources import StrPath, as_path
+from jitcore.io.weights import chunks
+
+# protobuf stops at 2 GiB, and some of its parsers a little before.
+MAX_INLINE_BYTES = 2**31 - 2**20
+
+# Shape inference cannot read external data, so vectors that may be sizes or indices stay inline.
+_MAX_SHAPE_VECTOR_BYTES = 1 << 16
+
+
+def to_proto(model: ir.Model, *, weights: bool = True) -> onnx.ModelProto:
+    """Return the model as one self-contained ModelProto.
+
+    With `weights=False`, dense initializers and Constants over 1024 bytes have no data.
+    """
+
+    def write_data(proto: onnx.TensorProto, tensor: ir.TensorProtocol, is_weight: bool) -> None:
+        if weights or not is_weight or tensor.nbytes <= wire.SMALL:
+            write_inline(proto, tensor)
+
+    return encode_model(model, write_data)
+
+
+def serialized_size(model: ir.Model) -> int:
+    """Return the exact bytes of the model as one protobuf, without reading any large tensor."""
+    return wire.total_size(_Layout(model, external=False).pieces())
+
+
+class _Layout:
+    """Where each tensor of a model goes: into the skeleton, a gap in it, or the data file."""
+
+    def __init__(self, model: ir.Model, *, external: bool) -> None:
+        self._external = external
+        self._inline: list[ir.TensorProtocol] = []
+        self._outside: list[tuple[int, ir.TensorProtocol]] = []
+        self._locations: list[onnx.StringStringEntryProto] = []
+        self.data_size = 0
+        self._skeleton = encode_model(model, self._place)
+
+    def _place(self, proto: onnx.TensorProto, tensor: ir.TensorProtocol, is_weight: bool) -> None:
+        size = tensor.nbytes
+        if size > wire.SMALL and self._external and is_weight and _may_be_external(tensor):
+            # Whole pages let a runtime map a large tensor instead of copying it.
+            offset = self.data_size + -self.data_size % (4096 if size >= 1 << 20 else 64)
+            self._outside.append((offset, tensor))
+            self.data_size = offset + size
+            proto.data_location = onnx.TensorProto.EXTERNAL
+            self._locations.append(proto.external_data.add(key="location"))
+            proto.external_data.add(key="offset", value=str(offset))
+            proto.external_data.add(key="length", value=str(size))
+        elif size > wire.SMALL and is_raw(tensor):
+            proto.raw_data = wire.placeholder(len(self._inline), size)
+            self._inline.append(tensor)
+        else:
+            write_inline(proto, tensor)
+
+    def pieces(self, location: str = "") -> list[wire.Piece]:
+        for entry in self._locations:
+            entry.value = location
+        return wire.open_gaps(self._skeleton.SerializeToString())
+
+    def model_chunks(self, pieces: list[wire.Piece]) -> Iterator[bytes | memoryview]:
+        for piece in pieces:
+            if isinstance(piece, wire.Gap):
+                yield from _checked_chunks(self._inline[piece.where])
+            else:
+                yield piece
+
+    def data_chunks(self) -> Iterator[bytes | memoryview]:
+        end = 0
+        for offset, tensor in self._outside:
+            yield bytes(offset - end)
+            yield from _checked_chunks(tensor)
+            end = offset + tensor.nbytes
+
+
+def _may_be_external(tensor: ir.TensorProtocol) -> bool:
+    if tensor.dtype in (ir.DataType.INT64, ir.DataType.INT32) and len(tensor.shape) <= 1:
+        return tensor.nbytes > _MAX_SHAPE_VECTOR_BYTES
+    return tensor.dtype != ir.DataType.STRING
+
+
+def _checked_chunks(tensor: ir.TensorProtocol) -> Iterator[bytes | memoryview]:
+    """Offsets and lengths were fixed beforehand, so a wrong size would corrupt the whole file."""
+    size = 0
+    for chunk in chunks(tensor):
+        size += len(chunk)
+        yield chunk
+    if size != tensor.nbytes:
+        raise InvalidModel(
+            f"Tensor {tensor.name!r} gave {size:,} bytes, but its type and shape "
+            f"{tensor.shape} need {tensor.nbytes:,}."
+        )
+
+
+class StagedModel:
+    """A model that is written in full but not yet published.
+
+    `path` can be loaded by a runtime; after `commit` it is the destination. `size` counts the
+    data file too.
+    """
+
+    def __init__(
+        self, layout: _Layout, folder: Path, destination: Path | None, data_name: str
+    ) -> None:
+        self._layout = layout
+        self._folder = folder
+        self._destination = destination
+        self._data = folder / data_name if layout.data_size else None
+        self._committed = False
+        self.path = folder / "model.onnx"
+        self.size = self._write_model(self.path, data_name) + layout.data_size
+        if self._data:
+            atomic.write_chunks(self._data, layout.data_chunks())
+
+    def _write_model(self, path: Path, location: str) -> int:
+        pieces = self._layout.pieces(location)
+        size = wire.total_size(pieces)
+        if size > MAX_INLINE_BYTES:
+            raise WriteError(
+                f"The model file would take {size:,} bytes, and ONNX allows 2 GB. "
+                "Let large weights go to external data."
+            )
+        atomic.write_chunks(path, self._layout.model_chunks(pieces))
+        return size
+
+    def commit(self) -> None:
+        """Publish the staged bytes. At every moment the destination is a whole model."""
+        destination = self._destination
+        if destination is None:
+            raise WriteError("This model was staged without a destination, so it has no commit.")
+        if self._committed:
+            return
+        with atomic.reporting(destination):
+            destination.parent.mkdir(parents=True, exist_ok=True)
+            with atomic.locked(destination.parent):
+                if self._data:
+                    self._commit_pair(self._data, destination)
+                else:
+                    atomic.publish(self.path, destination)
+        self.path, self._committed = destination, True
+
+    def _commit_pair(self, data: Path, destination: Path) -> None:
+        """Two files cannot be renamed at once, and the old model must never meet the new data."""
+        final = destination.with_name(data.name)
+        if not os.path.lexists(final):
+            try:
+                atomic.publish(data, final)
+                atomic.publish(self.path, destination)
+            finally:
+                if self.path.exists():
+                    final.unlink(missing_ok=True)
+            return
+        # A bridge, the new model reading its data under another name, stands in meanwhile.
+        bridge, spare = self._folder / "bridge", self._folder / "spare"
+        bridge_data = destination.with_name(f"{self._folder.name.lstrip('.')}.data")
+        try:
+            self._write_model(bridge, bridge_data.name)
+            try:
+                spare.hardlink_to(data)
+            except OSError:
+                shutil.copyfile(data, spare)
+            bridged = False
+            try:
+                atomic.publish(spare, bridge_data)
+                atomic.publish(bridge, destination)
+            finally:
+                bridged = not bridge.exists()
+                if not bridged:
+                    bridge_data.unlink(missing_ok=True)
+            atomic.publish(data, final)
+            atomic.publish(self.path, destination)
+        finally:
+            if not self.path.exists():
+                bridge_data.unlink(missing_ok=True)
+
+
+@contextmanager
+def stage_model(
+    model: ir.Model, destination: StrPath | None, *, external_data: bool | None = None
+) -> Iterator[StagedModel]:
+    """Write `model` to a staging folder, which is removed on leaving; `commit()` publishes it.
+
+    Without a destination the folder is a temporary one. `external_data=None` moves the weights to
+    a second file when the model is over 2 GB. Raises WriteError.
+    """
+    try:
+        layout = _Layout(model, external=bool(external_data))
+        if external_data is None and wire.total_size(layout.pieces()) > MAX_INLINE_BYTES:
+            layout = _Layout(model, external=True)
+    except EncodeError as error:
+        raise WriteError(f"The model is over 2 GB even without its weights: {error}") from error
+    target, data_name = None, "model.onnx.data"
+    if destination is not None:
+        target = as_path(destination).absolute()
+        with atomic.reporting(target):
+            atomic.check_replaceable(target)
+            if layout.data_size:
+                # Runtimes look for the data beside the path they are given, so a link is replaced.
+                data_name = _data_name(target, model.meta.get(ORIGIN))
+            else:
+                target = atomic.follow_link(target)
+    with atomic.staging_folder(target) as folder:
+        with atomic.reporting(target or folder):
+            staged = StagedModel(layout, folder, target, data_name)
+        yield staged
+
+
+def _data_name(destination: Path, origin: Origin | None) -> str:
+    """Return NAME.data, or NAME.1.data and so on where that file belongs to another model."""
+    try:
+        replaceable = {file.path for file in data_files(destination)}
+    except InvalidModel:
+        replaceable = set()
+    if origin is not None:
+        in_place = origin.model_file is not None and _entry(origin.model_file) == _entry(
+            destination
+        )
+        if not in_place and origin.model_file is not None:
+            replaceable -= {file.path for file in origin.data_files}
+    # A location is UTF-8, which a file name need not be.
+    stem = destination.name.encode(errors="replace").decode().replace("?", "_")
+    for number in itertools.count():
+        path = destination.with_name(f"{stem}.{number}.data" if number else f"{stem}.data")
+        if not os.path.lexists(path) or Path(os.path.realpath(path)) in replaceable:
+            break
+    for file in origin.data_files if origin else ():
+        if file.path == Path(os.path.realpath(path)):
+            file.hold()
+    return path.name
+
+
+def _entry(path: Path) -> Path:
+    """Name a folder's entry in one way only, without following it if it is a link."""
+    return path.parent.resolve() / path.name
