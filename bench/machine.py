@@ -1,13 +1,12 @@
 """The machine under the figures: what it is, and how fast it can read memory."""
 
-import ctypes
 import functools
 import importlib.metadata
 import os
 import platform
 import sys
 import timeit
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -17,9 +16,8 @@ from numpy.typing import NDArray
 
 from bench.timing import Call, interleave, settle
 
-Bytes = NDArray[np.uint8]
-
 BANDWIDTH_BYTES = 256 * 2**20
+ROW = 4096
 PACKAGES = ("jitcore", "numpy", "numba", "onnx", "onnxruntime", "torch")
 PEERS = ("onnxslim", "onnxsim", "onnxscript")
 
@@ -50,25 +48,14 @@ def fastest_read(array: NDArray[Any]) -> Call:
         raise ValueError(f"expected a contiguous array, got strides {array.strides}; copy it")
     data = array.reshape(-1).view(np.uint8)
     calls = [
-        _together([reader(part) for part in np.array_split(data, threads)])
-        for reader in _readers()
-        for threads in sorted({1, cores()})
+        _together([part.max for part in np.array_split(data, threads)])
+        for threads in sorted({1, min(cores(), data.size)})
     ]
+    if array.dtype == np.float32 and array.size % ROW == 0:
+        # BLAS walks several rows at once, which keeps more prefetchers busy, on its own threads.
+        calls.append(functools.partial(np.dot, array.reshape(-1, ROW), np.ones(ROW, np.float32)))
     settle()
     return min(calls, key=lambda call: min(timeit.repeat(call, number=1, repeat=5)))
-
-
-def _readers() -> Iterator[Callable[[Bytes], Call]]:
-    yield lambda part: functools.partial(part.max, initial=0)
-    if sys.platform != "win32":
-        yield _compare_with_itself
-
-
-def _compare_with_itself(part: Bytes) -> Call:
-    """libc's memcmp is hand-vectorized, and its second load of each line hits the first cache."""
-    memcmp = ctypes.CDLL(None).memcmp
-    pointer = part.ctypes.data_as(ctypes.c_void_p)  # keeps the array alive
-    return functools.partial(memcmp, pointer, pointer, ctypes.c_size_t(part.size))
 
 
 def _together(calls: list[Call]) -> Call:

@@ -1,0 +1,173 @@
+"""Running tools that turn one model file into another, and measuring what they write."""
+
+import math
+import shutil
+import statistics
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+
+from bench import peers, process
+from bench.harness import Contender, Skip, race, require
+from bench.results import SUBJECT, Entry, Goal, Result
+from bench.timing import Call
+from bench.zoo import Feed, first_sample
+
+Outputs = Sequence[NDArray[Any]]
+
+ORIGINAL = "original"
+PROCESS_RUNS = 3
+PROCESS_BUDGET_SECONDS = 15  # a tool that has taken this long is not run again
+LATENCY_ROUNDS = 15
+
+
+@dataclass(frozen=True)
+class Tool:
+    """A command that reads one model file and writes another."""
+
+    name: str
+    needs: str
+    command: Callable[[str, str], list[str]]
+
+
+def ours(*options: str, name: str = SUBJECT) -> Tool:
+    """`jitcore optimize` with these options."""
+    start = [sys.executable, "-m", "jitcore", "optimize"]
+    return Tool(name, "jitcore", lambda source, target: [*start, source, "-o", target, *options])
+
+
+def peer(name: str, needs: str, function: Callable[[str, str], None]) -> Tool:
+    """A function of bench/peers.py."""
+    start = [sys.executable, "-P", peers.__file__, function.__name__]
+    return Tool(name, needs, lambda source, target: [*start, source, target])
+
+
+def compare(
+    source: Path,
+    feed: Feed,
+    tools: Sequence[Tool],
+    *,
+    tolerance: float | None,
+    goals: Sequence[Goal] = (),
+) -> Result:
+    """Run the tools on a model, and measure their results beside it.
+
+    The error is taken on all of `feed` and must be within `tolerance`, where there is one. The
+    latency is that of its first sample.
+    """
+    require("onnxruntime")
+    entries = {name: Entry(name) for name in (ORIGINAL, *(tool.name for tool in tools))}
+    with tempfile.TemporaryDirectory(prefix="jitcore-bench-") as scratch:
+        written = _write(source, tools, entries, Path(scratch))
+        sessions = {ORIGINAL: session(source)}
+        expected = sessions[ORIGINAL].run(None, feed)
+        entries[ORIGINAL].figures |= _sizes(source)
+        for name, path in written.items():
+            entry = entries[name]
+            try:
+                entry.figures |= _sizes(path)
+                candidate = session(path)
+                error = rel_l2(expected, candidate.run(None, feed))
+            except Exception as fault:  # onnxruntime's errors share no narrower base
+                entry.failed = f"its result does not run: {' '.join(str(fault).split())[:300]}"
+                continue
+            if not math.isfinite(error):
+                entry.failed = "its outputs have another shape, or are not finite"
+                continue
+            entry.figures["rel_l2"] = error
+            entry.agrees = None if tolerance is None else error <= tolerance
+            sessions[name] = candidate
+        contenders = [
+            Contender(name, partial(_inference, loaded, first_sample(feed)), agree=None)
+            for name, loaded in sessions.items()
+        ]
+        for timed in race(contenders, rounds=LATENCY_ROUNDS).entries:
+            entries[timed.name].figures |= timed.figures
+    return Result(list(entries.values()), [goal.judge(entries.values()) for goal in goals])
+
+
+def session(path: Path) -> Any:
+    """The model as its users would run it: onnxruntime's CPU provider at its defaults."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # errors still arrive as exceptions
+    return onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+
+
+def rel_l2(expected: Outputs, actual: Outputs) -> float:
+    """The worst output's relative L2 error; not finite where shapes differ or a value is not."""
+    if [output.shape for output in expected] != [output.shape for output in actual]:
+        return math.inf
+    errors = [
+        np.linalg.norm(got.astype(np.float64) - want)
+        / max(float(np.linalg.norm(want.astype(np.float64))), sys.float_info.min)
+        for want, got in zip(expected, actual, strict=True)
+    ]
+    return float(np.max(errors))
+
+
+def count_nodes(graph: onnx.GraphProto) -> int:
+    """Nodes, those of subgraphs included and Constant not counted."""
+    return sum(
+        (node.op_type != "Constant")
+        + sum(count_nodes(inner) for a in node.attribute for inner in (a.g, *a.graphs))
+        for node in graph.node
+    )
+
+
+def _sizes(path: Path) -> dict[str, float]:
+    model = onnx.load(path, load_external_data=False)
+    external = {
+        path.parent / item.value
+        for tensor in model.graph.initializer
+        for item in tensor.external_data
+        if item.key == "location"
+    }
+    size = sum(file.stat().st_size for file in {path, *external})
+    return {"nodes": count_nodes(model.graph), "bytes": size}
+
+
+def _inference(loaded: Any, feed: Feed) -> Call:
+    return lambda: loaded.run(None, feed)
+
+
+def _write(
+    source: Path, tools: Sequence[Tool], entries: dict[str, Entry], scratch: Path
+) -> dict[str, Path]:
+    """Run the tools in turns, record their costs, and return the files of those that worked."""
+    targets = {tool.name: scratch / str(i) / "model.onnx" for i, tool in enumerate(tools)}
+    runs: dict[str, list[tuple[float, int]]] = {tool.name: [] for tool in tools}
+    for _ in range(PROCESS_RUNS):
+        for tool in tools:
+            spent = sum(seconds for seconds, _ in runs[tool.name])
+            if tool.name not in targets or spent > PROCESS_BUDGET_SECONDS:
+                continue
+            target = targets[tool.name]
+            shutil.rmtree(target.parent, ignore_errors=True)
+            target.parent.mkdir()
+            try:
+                require(tool.needs)
+                runs[tool.name].append(process.measure(tool.command(str(source), str(target))))
+            except Skip as reason:
+                entries[tool.name].skipped = str(reason)
+                del targets[tool.name]
+            except process.CommandFailed as fault:
+                entries[tool.name].failed = str(fault)
+                del targets[tool.name]
+    for name in targets:
+        seconds, peaks = zip(*runs[name], strict=True)
+        entries[name].figures |= {
+            "process_runs": len(seconds),
+            "process_seconds": statistics.median(seconds),
+            "peak_bytes": statistics.median(peaks),
+        }
+    return targets

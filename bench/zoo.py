@@ -1,0 +1,236 @@
+"""Real ONNX models with real inputs, built on first use: `python -m bench.zoo [NAME...]`.
+
+Each gets a folder with model.onnx, calib.npz to tune on and eval.npz to score on, under
+$JITCORE_ZOO or else ~/.cache/jitcore/zoo. Arrays are keyed by graph input and axis 0 is the batch,
+except in piper's `scales`. The two .npz files share no text, photo or utterance.
+minilm and piper are published as ONNX; the others are exported here, which needs torch.
+"""
+
+import argparse
+import json
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bench.harness import Skip, require
+from bench.zoo_texts import PARAGRAPHS, PHONEMES
+
+Feed = dict[str, NDArray[Any]]
+Split = Literal["calib", "eval"]
+
+SPLITS: tuple[Split, ...] = ("calib", "eval")
+UNBATCHED_INPUTS = {"scales"}
+VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+PHOTOS = (
+    *("astronaut", "chelsea", "coffee", "rocket", "hubble_deep_field", "retina", "camera"),
+    *("coins", "brick", "grass", "gravel", "clock", "immunohistochemistry"),
+)
+
+
+def download(repo: str, filename: str) -> Path:
+    """A file from the model hub, through its cache."""
+    require("huggingface_hub")
+    from huggingface_hub import hf_hub_download
+
+    return Path(hf_hub_download(repo, filename))
+
+
+# Inputs. Each function takes the repository and a half: 0 for calibration, 1 for evaluation.
+
+
+def _tokenizer(repo: str) -> Any:
+    require("tokenizers")
+    from tokenizers import Tokenizer
+
+    return Tokenizer.from_file(str(download(repo, "tokenizer.json")))
+
+
+def _sentences(repo: str, half: int) -> Feed:
+    """16 padded sentences."""
+    texts = [s for p in PARAGRAPHS[half::2] for s in re.split(r"(?<=\.) ", p)[::3]]
+    tokenizer = _tokenizer(repo)
+    tokenizer.enable_padding()
+    rows = tokenizer.encode_batch(texts)
+    return {
+        "input_ids": np.array([row.ids for row in rows], np.int64),
+        "token_type_ids": np.array([row.type_ids for row in rows], np.int64),
+        "attention_mask": np.array([row.attention_mask for row in rows], np.int64),
+    }
+
+
+def _paragraphs(repo: str, half: int) -> Feed:
+    """8 rows of exactly 64 tokens; a paragraph that is too short runs on into another."""
+    own = PARAGRAPHS[half::2]
+    rows = _tokenizer(repo).encode_batch([f"{p} {own[i - 1]}" for i, p in enumerate(own)])
+    ids = np.array([row.ids[:64] for row in rows], np.int64)
+    return {"input_ids": ids, "attention_mask": np.ones_like(ids)}
+
+
+def _images(repo: str, half: int) -> Feed:
+    """8 photos, each as a centre square and as a mirrored close-up, ImageNet-normalized."""
+    require("PIL", "skimage", "sklearn")
+    from PIL import Image, ImageOps
+    from skimage import data
+    from sklearn.datasets import load_sample_images
+
+    photos = [getattr(data, name)() for name in PHOTOS]
+    photos += [data.stereo_motorcycle()[0], *load_sample_images().images]
+    views = []
+    for photo in photos[half::2]:
+        image = Image.fromarray(photo).convert("RGB")
+        views.append(ImageOps.fit(image, (224, 224)))
+        views.append(ImageOps.mirror(ImageOps.fit(image, (224, 224), bleed=0.18)))
+    pixels = (np.stack(views) / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
+    return {"pixel_values": np.ascontiguousarray(pixels.transpose(0, 3, 1, 2), np.float32)}
+
+
+def _phonemes(repo: str, half: int) -> Feed:
+    """8 utterances. Both noise scales are 0, which makes the voice deterministic."""
+    ids = json.loads(download(repo, f"{VOICE}.json").read_bytes())["phoneme_id_map"]
+    rows = [[ids[c][0] for c in "_".join(f"^{text}$")] for text in PHONEMES[half::2]]
+    lengths = np.array([len(row) for row in rows], np.int64)
+    padded = np.array([row + [0] * (lengths.max() - len(row)) for row in rows], np.int64)
+    return {"input": padded, "input_lengths": lengths, "scales": np.array([0, 1, 0], np.float32)}
+
+
+# Models. Each function returns a builder that takes the repository, sample inputs and a path.
+
+Builder = Callable[[str, Feed, Path], object]
+
+
+def _published(filename: str) -> Builder:
+    return lambda repo, feed, path: shutil.copyfile(download(repo, filename), path)
+
+
+def _exported(auto_class: str, *, dynamo: bool, fold: bool = True, **call_options: Any) -> Builder:
+    """Without `fold`, the older exporter leaves BatchNormalization unfused."""
+
+    def build(repo: str, feed: Feed, path: Path) -> None:
+        require("torch", "transformers", *(["onnxscript"] if dynamo else []))
+        import torch
+        import transformers
+
+        class Logits(torch.nn.Module):  # type: ignore[misc]
+            def __init__(self) -> None:
+                super().__init__()
+                loader = getattr(transformers, auto_class)
+                self.model = loader.from_pretrained(repo, dtype=torch.float32)
+
+            def forward(self, *arrays: Any) -> Any:
+                return self.model(**dict(zip(feed, arrays, strict=True)), **call_options)["logits"]
+
+        free = {0: "batch", 1: "sequence"} if "input_ids" in feed else {0: "batch"}
+        options: dict[str, Any] = {"input_names": list(feed), "output_names": ["logits"]}
+        if dynamo:
+            options |= {"dynamic_shapes": ((free,) * len(feed),), "external_data": False}
+        else:
+            axes = dict.fromkeys([*feed, "logits"], free)
+            options |= {"dynamic_axes": axes, "opset_version": 17, "do_constant_folding": fold}
+        sample = tuple(torch.from_numpy(array[:2]) for array in feed.values())
+        torch.onnx.export(Logits().eval(), sample, str(path), dynamo=dynamo, **options)
+
+    return build
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Where a model comes from, and how its inputs are made."""
+
+    repo: str
+    inputs: Callable[[str, int], Feed]
+    build: Builder
+
+
+RECIPES = {
+    "minilm": Recipe("Xenova/all-MiniLM-L6-v2", _sentences, _published("onnx/model.onnx")),
+    "resnet50": Recipe(
+        "microsoft/resnet-50",
+        _images,
+        _exported("AutoModelForImageClassification", dynamo=False, fold=False),
+    ),
+    "distilgpt2": Recipe(
+        "distilbert/distilgpt2",
+        _paragraphs,
+        _exported("AutoModelForCausalLM", dynamo=False, use_cache=False),
+    ),
+    "smollm2": Recipe(
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        _paragraphs,
+        _exported("AutoModelForCausalLM", dynamo=True, use_cache=False),
+    ),
+    "piper": Recipe("rhasspy/piper-voices", _phonemes, _published(VOICE)),
+}
+
+
+def root() -> Path:
+    """The folder that holds the zoo."""
+    if chosen := os.environ.get("JITCORE_ZOO"):
+        return Path(chosen).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jitcore", "zoo")
+
+
+def model(name: str) -> Path:
+    """The model's file, built if need be. Raises Skip where that needs a missing package."""
+    path = root() / name / "model.onnx"
+    if not path.exists():
+        recipe = RECIPES[name]
+        with _completed(path) as partial:
+            recipe.build(recipe.repo, inputs(name, "calib"), partial)
+    return path
+
+
+def inputs(name: str, split: Split) -> Feed:
+    """A batch of real inputs for the model, built if need be."""
+    path = root() / name / f"{split}.npz"
+    if not path.exists():
+        recipe = RECIPES[name]
+        arrays: dict[str, Any] = recipe.inputs(recipe.repo, SPLITS.index(split))
+        with _completed(path) as partial:
+            np.savez_compressed(partial, **arrays)
+    with np.load(path) as archive:
+        return dict(archive)
+
+
+def first_sample(feed: Feed) -> Feed:
+    """A batch of one."""
+    return {name: array if name in UNBATCHED_INPUTS else array[:1] for name, array in feed.items()}
+
+
+@contextmanager
+def _completed(path: Path) -> Iterator[Path]:
+    """A place to write that becomes `path` on success, so that an interrupted build is redone."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        partial = Path(folder, path.name)
+        yield partial
+        partial.replace(path)
+
+
+def main() -> None:
+    """Build the named models, or all."""
+    parser = argparse.ArgumentParser(prog="python -m bench.zoo", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(RECIPES))
+    names = parser.parse_args().names or list(RECIPES)
+    if unknown := [name for name in names if name not in RECIPES]:
+        parser.error(f"unknown model {unknown[0]!r}; choose from {', '.join(RECIPES)}")
+    for name in names:
+        try:
+            path = model(name)
+            for split in SPLITS:
+                inputs(name, split)
+        except Skip as reason:
+            parser.error(f"cannot build {name}: {reason}; run pip install -e '.[bench]'")
+        print(f"{path}: {path.stat().st_size:,} bytes")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,66 @@
+import sys
+
+import numpy as np
+import onnx
+import pytest
+
+from bench import process
+from bench.tools import Tool, compare, count_nodes, rel_l2
+from tests.traps.kit import CASES, build, f32, rand
+
+COPY = "import shutil, sys; shutil.copyfile(*sys.argv[1:])"
+
+
+def python(code, *arguments):
+    return [sys.executable, "-S", "-c", code, *map(str, arguments)]
+
+
+def test_tools_are_measured_on_what_they_write(tmp_path, hurried):
+    def saved(name, body, **options):
+        model = build(f"(float[N,64] x) => (float[N,?] y) {{ {body} }}", w=rand(64, 64), k=f32(1.5))
+        onnx.save(model, tmp_path / name, **options)
+        return tmp_path / name
+
+    def writing(path):
+        return Tool(path.name, "onnx", lambda _, target: python(COPY, path, target))
+
+    (tmp_path / "garbage").write_text("no model")
+    source = saved("source", "a = MatMul(x, w) y = Identity(a)", save_as_external_data=True)
+    tools = [
+        writing(saved("clean", "y = MatMul(x, w)")),
+        writing(saved("wrong", "a = MatMul(x, w) y = Mul(a, k)")),
+        writing(saved("wide", "y = Concat<axis = 1>(x, x)")),
+        writing(tmp_path / "garbage"),
+        Tool("crash", "onnx", lambda *_: python("raise SystemExit('out of luck')")),
+        Tool("absent", "no_such_peer", lambda *_: python("")),
+    ]
+    result = compare(source, {"x": rand(3, 64)}, tools, tolerance=1e-4)
+    original, clean, wrong, wide, garbage, crash, absent = result.entries
+
+    assert original.figures["bytes"] == source.stat().st_size + 64 * 64 * 4
+    assert clean.figures["bytes"] == (tmp_path / "clean").stat().st_size
+    assert (original.figures["nodes"], clean.figures["nodes"]) == (2, 1)
+    assert (clean.agrees, wrong.agrees) == (True, False)
+    assert wrong.figures["rel_l2"] == pytest.approx(0.5)
+    assert clean.figures["time_ratio"] == clean.figures["seconds"] / original.figures["seconds"]
+    assert "another shape" in wide.failed
+    assert "does not run" in garbage.failed
+    assert crash.failed == "exit code 1: out of luck"
+    assert absent.skipped == "no_such_peer is not installed"
+
+
+def test_peak_memory_is_the_commands_own():
+    ballast = np.ones(100_000_000, np.uint8)
+    _, peak = process.measure(python("b'x' * 40_000_000"))
+    assert 40_000_000 < peak < ballast.nbytes
+
+
+@pytest.mark.parametrize(("name", "nodes"), [("if_captures_outer", 5), ("w_constant_node", 1)])
+def test_nodes_include_subgraphs_and_not_constants(name, nodes):
+    assert count_nodes(CASES[name]()[0].graph) == nodes
+
+
+def test_the_worst_output_sets_the_error():
+    expected = [f32([3, 4]), f32([300, 400])]
+    assert rel_l2(expected, [f32([3, 5]), f32([300, 401])]) == pytest.approx(0.2)
+    assert np.isnan(rel_l2(expected, [f32([3, 4]), f32([np.nan, 400])]))
