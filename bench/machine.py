@@ -5,7 +5,6 @@ import importlib.metadata
 import os
 import platform
 import sys
-import timeit
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -14,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bench.timing import Call, interleave, settle
+from bench.timing import Call, interleave
 
 BANDWIDTH_BYTES = 256 * 2**20
 ROW = 4096
@@ -54,8 +53,8 @@ def fastest_read(array: NDArray[Any]) -> Call:
     if array.dtype == np.float32 and array.size % ROW == 0:
         # BLAS walks several rows at once, which keeps more prefetchers busy, on its own threads.
         calls.append(functools.partial(np.dot, array.reshape(-1, ROW), np.ones(ROW, np.float32)))
-    settle()
-    return min(calls, key=lambda call: min(timeit.repeat(call, number=1, repeat=5)))
+    seconds = [timing.seconds for timing in interleave(calls, rounds=3)]
+    return calls[seconds.index(min(seconds))]
 
 
 def _together(calls: list[Call]) -> Call:
