@@ -1,0 +1,37 @@
+"""The argument that every kernel takes."""
+
+import ctypes
+
+# Working memory, an entry for each group from `first_group` on, with its size in bytes.
+RANGE_SCRATCH = {"high": 4, "low": 4}
+SEARCH_SCRATCH = {"error": 8, "best": 8, "base": 4, "unit": 4, "ratio": 4, "trial": 4}
+
+_FIELDS = (
+    # Addresses. `zero` is 0 where there are no zero points.
+    *("values", "codes", "scale", "zero"),
+    # The layout; see formats.Layout.
+    *("length", "inner", "block", "blocks", "period"),
+    # How many elements ahead of its reads a sweep prefetches.
+    "ahead",
+    # The stages to run, and how many slabs go through all of them at a time.
+    *("program", "stages", "tile"),
+    *("first_group", "group_size"),
+    *RANGE_SCRATCH,
+    *SEARCH_SCRATCH,
+)
+
+
+class Job(ctypes.Structure):
+    """One thread's view of a call. It holds bare addresses: the caller keeps the arrays alive."""
+
+    _fields_ = (*((name, ctypes.c_int64) for name in _FIELDS), ("offset", ctypes.c_double))
+
+
+class Stage(ctypes.Structure):
+    """A kernel in a program. It runs over a range of elements, or else over a range of groups."""
+
+    _fields_ = (
+        ("address", ctypes.c_int64),
+        ("over_elements", ctypes.c_int64),
+        ("offset", ctypes.c_double),
+    )

@@ -1,0 +1,173 @@
+"""Vectors of LLVM values with Python's operators, for writing the inner loops of kernels.
+
+Numba's own vectorizer gives up on packed nibbles, short rows and streaming stores. These vectors
+have a fixed width, which LLVM splits to fit any CPU, and every operation is exact IEEE.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba.core import cgutils
+
+LANES = 16
+I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
+F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
+_BITS = {"f16": 16, "f32": 32, "f64": 64}
+
+Operand: TypeAlias = "Value | float"
+_Binary: TypeAlias = Callable[["Value", Operand], "Value"]
+
+
+def bits_of(element: Any) -> int:
+    return _BITS.get(element.intrinsic_name) or int(element.width)
+
+
+def _arithmetic(on_integers: str, on_floats: str = "") -> _Binary:
+    def apply(self: "Value", other: Operand) -> "Value":
+        emit = getattr(self.builder, on_floats if self.is_float else on_integers)
+        return self.wrap(emit(self.ir, self.like(other).ir))
+
+    return apply
+
+
+def _comparison(symbol: str) -> _Binary:
+    def apply(self: "Value", other: Operand) -> "Value":
+        emit = self.builder.fcmp_ordered if self.is_float else self.builder.icmp_signed
+        return self.wrap(emit(symbol, self.ir, self.like(other).ir))
+
+    return apply
+
+
+class Value:
+    """A scalar or a vector in the function being built. Integers are signed; `>>` is logical."""
+
+    def __init__(self, builder: Any, value: Any) -> None:
+        self.builder, self.ir = builder, value
+        self.lanes: int | None = getattr(value.type, "count", None)
+        self.element = value.type.element if self.lanes else value.type
+        self.is_float = not isinstance(self.element, ir.IntType)
+
+    __add__ = _arithmetic("add", "fadd")
+    __sub__ = _arithmetic("sub", "fsub")
+    __mul__ = _arithmetic("mul", "fmul")
+    __truediv__ = _arithmetic("", "fdiv")
+    __and__ = _arithmetic("and_")
+    __or__ = _arithmetic("or_")
+    __xor__ = _arithmetic("xor")
+    __lshift__ = _arithmetic("shl")
+    __rshift__ = _arithmetic("lshr")
+    __lt__ = _comparison("<")
+    __gt__ = _comparison(">")
+    equals = _comparison("==")
+
+    def wrap(self, value: Any) -> "Value":
+        return Value(self.builder, value)
+
+    def like(self, other: Operand) -> "Value":
+        """`other`, a Python number turned into a constant of this value's type."""
+        if isinstance(other, Value):
+            return other
+        return self.constant(self.element, other, self.lanes)
+
+    def constant(self, element: Any, number: float, lanes: int | None = LANES) -> "Value":
+        scalar = element(number if isinstance(element, ir.IntType) else float(number))
+        return self.wrap(ir.VectorType(element, lanes)([scalar] * lanes) if lanes else scalar)
+
+    def where(self, if_true: "Value", if_false: Operand) -> "Value":
+        return self.wrap(self.builder.select(self.ir, if_true.ir, if_true.like(if_false).ir))
+
+    def at_least(self, other: Operand) -> "Value":
+        return (self > other).where(self, other)
+
+    def at_most(self, other: Operand) -> "Value":
+        return (self < other).where(self, other)
+
+    def unsigned_max(self, other: "Value") -> "Value":
+        return self.wrap(self.builder.icmp_unsigned(">", self.ir, other.ir)).where(self, other)
+
+    def to(self, element: Any) -> "Value":
+        """Convert each lane. Integers widen with zeros, and floats truncate to integers."""
+        if element == self.element:
+            return self
+        wider = bits_of(element) > bits_of(self.element)
+        if isinstance(element, ir.IntType):
+            name = "fptosi" if self.is_float else "zext" if wider else "trunc"
+        else:
+            name = "sitofp" if not self.is_float else "fpext" if wider else "fptrunc"
+        target = ir.VectorType(element, self.lanes) if self.lanes else element
+        return self.wrap(getattr(self.builder, name)(self.ir, target))
+
+    def view(self, element: Any) -> "Value":
+        """The same bits, as a vector of as many `element`s as they fill."""
+        lanes = (self.lanes or 1) * bits_of(self.element) // bits_of(element)
+        return self.wrap(self.builder.bitcast(self.ir, ir.VectorType(element, lanes)))
+
+    def splat(self, lanes: int = LANES) -> "Value":
+        single = self.view(self.element).ir
+        first = ir.VectorType(I32, lanes)(None)
+        return self.wrap(self.builder.shuffle_vector(single, single, first))
+
+    def reduce(self, operation: str) -> "Value":
+        """Combine integer lanes by "add", "smax" or "umax"."""
+        name = f"llvm.vector.reduce.{operation}.{_suffix(self.ir.type)}"
+        return self.wrap(call(self.builder, name, self.element, self.ir))
+
+    def first_lanes(self, lanes: int) -> "Value":
+        """A mask that is true in as many lanes as this integer says."""
+        return self.wrap(ir.VectorType(I32, lanes)(list(range(lanes)))) < self.to(I32).splat(lanes)
+
+
+def call(builder: Any, name: str, returns: Any, *arguments: Any) -> Any:
+    signature = ir.FunctionType(returns, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+
+
+def _suffix(vector: Any) -> str:
+    return f"v{vector.count}{vector.element.intrinsic_name}"
+
+
+class Pointer:
+    """The address of element `index` of an array. It need not be aligned.
+
+    With a `count`, a load or store touches only that many elements, and other lanes load as zero.
+    """
+
+    def __init__(self, address: Value, element: Any, index: Value) -> None:
+        self._address, self._element, self._builder = address, element, address.builder
+        base = self._builder.inttoptr(address.ir, element.as_pointer())
+        self._ir = self._builder.gep(base, [index.ir])
+
+    def _as(self, pointee: Any) -> Any:
+        return self._builder.bitcast(self._ir, pointee.as_pointer())
+
+    def scalar(self) -> Value:
+        return self._address.wrap(self._builder.load(self._ir, align=1))
+
+    def load(self, count: Value | None, lanes: int = LANES) -> Value:
+        vector = ir.VectorType(self._element, lanes)
+        if count is None:
+            return self._address.wrap(self._builder.load(self._as(vector), align=1))
+        arguments = self._as(vector), I32(1), count.first_lanes(lanes).ir, vector(None)
+        name = f"llvm.masked.load.{_suffix(vector)}.p0"
+        return self._address.wrap(call(self._builder, name, vector, *arguments))
+
+    def store(self, value: Value, count: Value | None = None, streaming: bool = False) -> None:
+        """A streaming store bypasses the cache, and must be aligned to its size, up to 16 bytes."""
+        builder, pointer = self._builder, self._as(value.ir.type)
+        if count is not None:
+            mask = count.first_lanes(value.lanes or 1).ir
+            name = f"llvm.masked.store.{_suffix(value.ir.type)}.p0"
+            call(builder, name, ir.VoidType(), value.ir, pointer, I32(1), mask)
+        elif streaming:
+            words = value.view(I64)
+            size = 8 * (words.lanes or 1)
+            store = builder.store(words.ir, self._as(words.ir.type), align=min(size, 16))
+            store.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
+        else:
+            builder.store(value.ir, pointer, align=1)
+
+    def prefetch(self) -> None:
+        """Ask for this address to be cached. It may lie outside the array."""
+        read, locality, data = I32(0), I32(2), I32(1)
+        call(self._builder, "llvm.prefetch.p0", ir.VoidType(), self._as(I8), read, locality, data)

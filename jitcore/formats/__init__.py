@@ -1,0 +1,7 @@
+"""The number formats, how elements share scales, and a plain NumPy reference for both."""
+
+from jitcore.formats.layout import Layout, layout_of
+from jitcore.formats.packing import pack, unpack
+from jitcore.formats.table import FLOAT_TYPES, FORMATS, Array, Format
+
+__all__ = ["FLOAT_TYPES", "FORMATS", "Array", "Format", "Layout", "layout_of", "pack", "unpack"]

@@ -1,0 +1,6 @@
+"""Quantizing arrays, and getting them back."""
+
+from jitcore.quant.functions import dequantize, quantize
+from jitcore.quant.tensor import QuantizedTensor
+
+__all__ = ["QuantizedTensor", "dequantize", "quantize"]

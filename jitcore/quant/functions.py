@@ -1,0 +1,159 @@
+"""`quantize` and `dequantize`."""
+
+from contextlib import suppress
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from jitcore.cpu import launch
+from jitcore.errors import InvalidType, InvalidValue
+from jitcore.formats import FLOAT_TYPES, Array, Format, layout_of
+from jitcore.quant import checks
+from jitcore.quant.checks import Parameters
+from jitcore.quant.inputs import as_floats
+from jitcore.quant.tensor import QuantizedTensor
+
+Method: TypeAlias = Literal["minmax", "mse"]
+
+
+def allocate(shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
+    """Uninitialized memory for a result. Every output of this module comes from here."""
+    return np.empty(shape, dtype)
+
+
+def quantize(
+    x: ArrayLike,
+    format: DTypeLike = "int8",
+    *,
+    axis: int | None = None,
+    block_size: int | None = None,
+    symmetric: bool | None = None,
+    method: Method | str = "minmax",
+    scale: ArrayLike | None = None,
+    zero_point: ArrayLike | None = None,
+) -> QuantizedTensor:
+    """Quantize a float array, with ONNX QuantizeLinear's rounding and saturation.
+
+    Args:
+        x: float16, bfloat16, float32 or float64 values: an array, or anything with DLPack.
+        format: "int8", "uint8", "int4" or "uint4", or that dtype.
+        axis: Use one scale for each index of this axis. By default one scale covers all of `x`.
+        block_size: Use one scale for each block of this many elements along `axis`.
+        symmetric: Whether zero is the middle code. By default it is for signed formats.
+        method: "minmax" keeps every error within half a step. "mse" may clip, for a squared
+            error that is never larger.
+        scale: Positive scales to use instead of finding them, shaped as in ONNX.
+        zero_point: The zero points that go with `scale`; by default 0.
+
+    Raises:
+        ValueError: An argument is unfit, or scales are to be found and `x` is not finite.
+        TypeError: An argument has the wrong type or dtype.
+    """
+    values, row = as_floats(x, "x"), checks.check_format(format)
+    if not isinstance(method, str) or method not in ("minmax", "mse"):
+        raise InvalidValue(f"unknown method {method!r}; choose 'minmax' or 'mse'")
+    if symmetric is not None and not isinstance(symmetric, bool | np.bool_):
+        raise InvalidType(f"symmetric must be True, False or None, got {symmetric!r}")
+    if scale is not None:
+        parameters = checks.check_parameters(values.shape, row, scale, zero_point, axis, block_size)
+        _check_given(parameters, row, symmetric, method)
+        return _with_given(values, row, parameters)
+    if zero_point is not None:
+        raise InvalidValue("zero_point was given without scale; pass both, or neither to find them")
+    axis, block_size = checks.check_grouping(values.shape, axis, block_size)
+    is_symmetric = row.signed if symmetric is None else bool(symmetric)
+    return _with_found(values, row, axis, block_size, is_symmetric, search=method == "mse")
+
+
+def _check_given(given: Parameters, format: Format, symmetric: bool | None, method: str) -> None:
+    checks.require(given.scale > 0, given.scale, "scale", "positive")
+    if method != "minmax":
+        raise InvalidValue(f"method={method!r} finds the scale, but scale was given; drop one")
+    if symmetric:
+        zeros = np.array(0) if given.zero_point is None else given.zero_point.astype(np.int32)
+        expected = f"{format.middle} for symmetric {format.name}, or drop symmetric=True"
+        checks.require(zeros == format.middle, zeros, "zero_point", expected)
+
+
+def _with_given(values: Array, format: Format, parameters: Parameters) -> QuantizedTensor:
+    scale, zero_point, axis, block_size = parameters
+    data = allocate(format.packed_bytes(values.size), np.uint8)
+    if values.size:
+        layout = layout_of(values.shape, axis, block_size)
+        launch.encode(launch.Buffers(values, data, scale, zero_point), format, layout)
+    return QuantizedTensor._trusted(data, format, values.shape, parameters)
+
+
+def _with_found(
+    values: Array,
+    format: Format,
+    axis: int | None,
+    block_size: int | None,
+    symmetric: bool,
+    search: bool,
+) -> QuantizedTensor:
+    layout = layout_of(values.shape, axis, block_size)
+    data = allocate(format.packed_bytes(values.size), np.uint8)
+    scale = allocate(layout.scale_shape, np.float32)
+    zero_point = None if symmetric and format.signed else allocate(scale.shape, format.dtype)
+    if values.size:
+        buffers = launch.Buffers(values, data, scale, zero_point)
+        if not launch.fit_and_encode(buffers, format, layout, symmetric, search):
+            checks.reject_non_finite(values)
+    else:  # as for groups of zeros
+        scale.fill(1)
+        if zero_point is not None:
+            zero_point.fill(format.middle if symmetric else format.lowest)
+    parameters = Parameters(scale, zero_point, axis, block_size)
+    return QuantizedTensor._trusted(data, format, values.shape, parameters)
+
+
+def dequantize(
+    q: QuantizedTensor, dtype: DTypeLike | None = None, out: Array | None = None
+) -> Array:
+    """The values of `q`: `(code - zero_point) * scale` in float32, then rounded to `dtype`.
+
+    Args:
+        q: What `quantize` or `QuantizedTensor.from_codes` returned.
+        dtype: float16, bfloat16, float32 or float64. By default that of `out`, or else float32.
+        out: A writable array of `q`'s shape to fill and return.
+    """
+    if not isinstance(q, QuantizedTensor):
+        raise InvalidType(
+            f"q must be a QuantizedTensor, got {type(q).__name__}; wrap bare codes with "
+            "QuantizedTensor.from_codes"
+        )
+    if out is None:
+        result = allocate(q.shape, np.float32 if dtype is None else _check_dtype(dtype, "dtype"))
+    else:
+        _check_out(out, q.shape, dtype)
+        inputs = (part for part in (q.data, q.scale, q.zero_point) if part is not None)
+        direct = out.flags.c_contiguous and not any(np.may_share_memory(out, a) for a in inputs)
+        result = out if direct else allocate(q.shape, out.dtype)
+    if result.size:
+        buffers = launch.Buffers(result, q.data, q.scale, q.zero_point)
+        launch.decode(buffers, q._format, layout_of(q.shape, q.axis, q.block_size))
+    if out is None or out is result:
+        return result
+    out[...] = result
+    return out
+
+
+def _check_dtype(dtype: Any, name: str) -> np.dtype[Any]:
+    with suppress(TypeError, ValueError):
+        if (resolved := np.dtype(dtype)) in FLOAT_TYPES:
+            return np.dtype(resolved)
+    raise InvalidType(f"{name} must be one of {', '.join(FLOAT_TYPES.values())}, got {dtype!r}")
+
+
+def _check_out(out: Any, shape: tuple[int, ...], dtype: DTypeLike | None) -> None:
+    if not isinstance(out, np.ndarray):
+        raise InvalidType(f"out must be a NumPy array, got {type(out).__name__}")
+    _check_dtype(out.dtype, "the dtype of out")
+    if dtype is not None and (wanted := _check_dtype(dtype, "dtype")) != out.dtype:
+        raise InvalidType(f"out has dtype {out.dtype}, but dtype is {wanted}; drop dtype=")
+    if out.shape != shape:
+        raise InvalidValue(f"out has shape {out.shape}; it must have the tensor's shape, {shape}")
+    if not out.flags.writeable:
+        raise InvalidValue("out is read-only; pass a writable array")
