@@ -15,6 +15,7 @@ from onnx import helper, numpy_helper
 from jitcore.errors import JitcoreError
 
 INSTALL_REMEDY = "install onnxruntime: pip install 'jitcore[runtime]'"
+OUT_OF_MEMORY = "not enough memory"  # the whole message of such a RunError
 
 _FATAL_ONLY = 4
 _OLDEST_OPSET = 7
@@ -179,7 +180,7 @@ def _cause(error: Exception) -> str:
     """Reduce an error to one line, without onnxruntime's status codes and C++ signatures."""
     text = " ".join(str(error).split())
     if isinstance(error, MemoryError) or "bad_alloc" in text or "Failed to allocate" in text:
-        return "not enough memory"
+        return OUT_OF_MEMORY
     for noise in (_STATUS_PREFIX, _SOURCE_PLACE, _TEMPLATE_ARGUMENTS):
         text = noise.sub("", text)
     text = text.strip() or type(error).__name__

@@ -1,0 +1,8 @@
+"""Running a result against its original: sample inputs, error metrics and latency."""
+
+from jitcore.verify.check import verify
+from jitcore.verify.latency import Latency, measure_latency
+from jitcore.verify.result import Verification
+from jitcore.verify.samples import Samples, read_samples
+
+__all__ = ["Latency", "Samples", "Verification", "measure_latency", "read_samples", "verify"]

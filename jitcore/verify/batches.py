@@ -1,0 +1,100 @@
+"""Splitting a large feed along its batch axis, where it can be told that it has one."""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from jitcore.errors import InvalidValue
+from jitcore.verify.interface import Dim, Feed, Input
+
+_MOST_SAMPLES = 8
+_MOST_BYTES = 32 << 20
+# Rows of a table cost so little that small batches of them would be all overhead.
+_MOST_ROWS = 256
+
+_TIME = re.compile(r"seq|time|len|frame|step|token|^[tl]$", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Split:
+    batches: list[Feed]
+    first: Feed
+    count: int
+
+
+def names_batch(dim: Dim) -> bool:
+    return isinstance(dim, str) and "batch" in dim.lower()
+
+
+def names_time(dim: Dim) -> bool:
+    return isinstance(dim, str) and _TIME.search(dim) is not None
+
+
+def split(feed: Feed, inputs: list[Input], model: ir.Model) -> Split:
+    """Cut a feed into modest batches. Inputs that have no batch axis go into each."""
+    fed = [spec for spec in inputs if spec.name in feed]
+    arrays = [value for value in feed.values() if isinstance(value, np.ndarray)]
+    if arrays and not any(array.size for array in arrays):
+        raise InvalidValue("the samples are empty; give at least one")
+    axes = _named_axes(fed, feed) or _leading_axes(fed, feed, model)
+    if not axes:
+        return Split([feed], feed, _fixed_batch(fed))
+    count = max(feed[name].shape[axis] for name, axis in axes.items())
+    axes = {name: axis for name, axis in axes.items() if feed[name].shape[axis] == count}
+
+    def part(start: int, stop: int) -> Feed:
+        rows = slice(start, stop)
+        return feed | {name: feed[name][(slice(None),) * axes[name] + (rows,)] for name in axes}
+
+    table = all(
+        all(isinstance(dim, int) for dim in (spec.dims or ())[1:])
+        and len(spec.dims or ()) <= 2
+        and feed[spec.name].dtype.kind not in "iu"
+        for spec in fed
+        if spec.name in axes
+    )
+    affordable = _MOST_BYTES * count // max(sum(feed[name].nbytes for name in axes), 1)
+    step = max(1, min(_MOST_ROWS if table else _MOST_SAMPLES, affordable))
+    return Split([part(i, i + step) for i in range(0, count, step)], part(0, 1), count)
+
+
+def _named_axes(fed: list[Input], feed: Feed) -> dict[str, int]:
+    """Find the axes that the model itself calls the batch."""
+    names = {dim for spec in fed for dim in spec.dims or () if names_batch(dim)}
+    if len(names) != 1 or any(spec.sequence for spec in fed):
+        return {}
+    (name,) = names
+    axes = {spec.name: spec.dims.index(name) for spec in fed if spec.dims and name in spec.dims}
+    counts = {key: feed[key].shape[axis] for key, axis in axes.items()}
+    if len(set(counts.values()) - {1}) > 1 or 0 in counts.values():
+        raise InvalidValue(f"the inputs have different numbers of samples along {name!r}: {counts}")
+    return axes
+
+
+def _leading_axes(fed: list[Input], feed: Feed, model: ir.Model) -> dict[str, int]:
+    """Take axis 0 for the batch when all that is dynamic starts with it, the outputs too."""
+    if any(spec.sequence or spec.dims is None or spec.dtype is None for spec in fed):
+        return {}
+    dynamic = {
+        spec.name: spec.dims
+        for spec in fed
+        if spec.dims and not all(isinstance(dim, int) for dim in spec.dims)
+    }
+    for lead, *rest in dynamic.values():
+        if isinstance(lead, int) or names_time(lead) or (lead is not None and lead in rest):
+            return {}
+    if len({len(feed[name]) for name in dynamic}) != 1:
+        return {}
+    for output in model.graph.outputs:
+        shape = output.shape if isinstance(output.type, ir.TensorType) else None
+        if shape is not None and (not len(shape) or (isinstance(shape[0], int) and shape[0] >= 0)):
+            return {}
+    return dict.fromkeys(dynamic, 0) if all(len(feed[name]) for name in dynamic) else {}
+
+
+def _fixed_batch(fed: list[Input]) -> int:
+    leads = {spec.dims[0] for spec in fed if spec.dims and len(spec.dims) > 1}
+    lead = leads.pop() if len(leads) == 1 else 1
+    return lead if isinstance(lead, int) else 1

@@ -1,0 +1,231 @@
+"""Running the result on the original's trials, and deciding whether it may be written."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from jitcore.errors import VerificationError
+from jitcore.runtime import OUT_OF_MEMORY, RunError, Session
+from jitcore.verify.flow import Flow
+from jitcore.verify.outputs import Flat, Tally, padded
+from jitcore.verify.tolerance import Tolerance, Tolerances, fault, nudged
+from jitcore.verify.trial import Trial, Unverifiable, answer
+
+MORE_MEMORY = "free some memory, or give fewer or smaller samples with --data"
+
+_MOST_NUDGES, _FEWEST_NUDGES, _NUDGE_BYTES = 8, 2, 128 << 20
+_ORT_BLAMED = (
+    "onnxruntime's own graph optimizations break the original, so both models were compared "
+    "with them off."
+)
+
+Answers = dict[Trial, dict[str, Flat]]
+
+
+class _DoesNotRun(VerificationError):
+    """The result fails to load or to run, as opposed to giving a wrong answer."""
+
+
+class Judge:
+    """Sums errors over rounds of trials. No session outlives the method that opened it."""
+
+    def __init__(self, flow: Flow, original: bytes | Path, candidate: bytes | Path) -> None:
+        self._flow, self._original, self._candidate = flow, original, candidate
+        self.tallies: dict[str, Tally] = defaultdict(Tally)
+        self.random: Counter[str] = Counter()  # by output: in how many trials
+        self.reshaped: Counter[str] = Counter()
+        self.notes: list[str] = []
+        self.trials = 0
+
+    def lossy(self, trials: Sequence[Trial]) -> None:
+        """Measure the error, and refuse only what is broken."""
+        answers, _ = self._as_users_run_it(trials)
+        for trial, outputs in answers.items():
+            for name, want in _comparable(trial):
+                got = outputs[name]
+                if want.form != got.form:
+                    if want.kind != got.kind or name not in self._flow.data_shaped_outputs:
+                        raise _differs(trial, name, f"{want.form} became {got.form}")
+                    self.reshaped[name] += 1
+                    want, got = padded(want, got)
+                if got.finite_share < 1:
+                    broken = np.isfinite(want.values) & ~np.isfinite(got.values)
+                    if count := np.count_nonzero(broken):
+                        detail = f"{count} of {broken.size} elements turned NaN or infinite"
+                        raise _differs(trial, name, detail)
+                self.tallies[name].add(want, got)
+
+    def lossless(self, trials: Sequence[Trial]) -> None:
+        """Refuse any difference beyond rounding.
+
+        The trials hold the original's answers with onnxruntime's optimizations off. With them on,
+        a wrong rewrite that onnxruntime shares with ours would go unseen.
+        """
+        source = Tolerances(self._flow)
+        limits = {
+            name: source.of(name, [trial.expected[name] for trial in trials])
+            for name in trials[0].expected
+        }
+        answers, optimized = self._as_users_run_it(trials)
+        doubtful = [trial for trial in trials if _faulty(trial, answers[trial], limits)]
+        if doubtful and optimized:
+            fast = {trial: answers[trial] for trial in doubtful}
+            answers |= self._run_candidate(doubtful, optimize=False)
+            doubtful = [trial for trial in doubtful if _faulty(trial, answers[trial], limits)]
+        else:
+            fast = {}
+        if doubtful:
+            self._allow_for_amplified_rounding(doubtful, answers, limits)
+        self._blame_optimizations(fast, answers, limits)
+        for trial, outputs in answers.items():
+            for name, want in _comparable(trial):
+                if want.form == outputs[name].form:
+                    self.tallies[name].add(want, outputs[name])
+
+    def _as_users_run_it(self, trials: Sequence[Trial]) -> tuple[Answers, bool]:
+        self.trials += len(trials)
+        self.random.update(name for trial in trials for name in trial.random)
+        try:
+            return self._run_candidate(trials, optimize=True), True
+        except _DoesNotRun as error:
+            message = str(error)
+        # Outside the handler, whose traceback keeps the result loaded.
+        if self._optimized_original(trials):
+            raise VerificationError(message)
+        self.notes.append(_ORT_BLAMED)
+        return self._run_candidate(trials, optimize=False), False
+
+    def _run_candidate(self, trials: Sequence[Trial], *, optimize: bool) -> Answers:
+        answers, step = {}, "load in onnxruntime"
+        try:
+            session = Session(self._candidate, optimize=optimize)
+            for trial in trials:
+                step = f"run on {trial.label}"
+                answers[trial] = outputs = answer(session, trial.feed)
+                if list(outputs) != list(trial.expected):
+                    raise VerificationError(
+                        f"the result's outputs are {list(outputs)}, but the original's are "
+                        f"{list(trial.expected)}"
+                    )
+                if trial.random:
+                    self._check_random(trial, outputs, answer(session, trial.feed))
+        except RunError as error:
+            if str(error) == OUT_OF_MEMORY:
+                reason = "there is not enough memory to run the result"
+                raise Unverifiable(reason, MORE_MEMORY) from error
+            raise _DoesNotRun(f"the result does not {step}: {error}") from error
+        return answers
+
+    def _check_random(self, trial: Trial, got: dict[str, Flat], again: dict[str, Flat]) -> None:
+        for name in sorted(trial.random):
+            want, free_shape = trial.expected[name], name in self._flow.data_shaped_outputs
+            if want.kind != got[name].kind or (want.form != got[name].form and not free_shape):
+                raise _differs(trial, name, f"{want.form} became {got[name].form}")
+            if want.finite_share == 1 and max(got[name].finite_share, again[name].finite_share) < 1:
+                raise _differs(trial, name, "it turned NaN or infinite")
+            if name in trial.clearly_random and not got[name].count_changes(again[name]):
+                raise _differs(trial, name, "it was random, and is now the same on every run")
+
+    def _allow_for_amplified_rounding(
+        self, trials: Sequence[Trial], answers: Answers, limits: dict[str, Tolerance]
+    ) -> None:
+        """Hold the result to what rounding does to the original itself."""
+        optimized = self._optimized_original(trials)
+        session = open_original(self._original, optimize=False)
+        for trial in trials:
+            nudges = _nudged_answers(session, trial)
+            for name, want in _comparable(trial):
+                got, limit = answers[trial][name], limits[name]
+                if fault(want, got, limit) is None:
+                    continue
+                echoes = [outputs[name] for outputs in nudges]
+                if optimized and limit.explains(want, optimized[trial][name]):
+                    echoes.append(optimized[trial][name])
+                if detail := fault(want, got, limit, echoes, blind=not nudges):
+                    raise _differs(trial, name, detail)
+                self.notes.append(
+                    f"Output {name!r} is sensitive to rounding: it differs by more than the usual "
+                    "tolerance, but no more than rounding explains."
+                )
+
+    def _blame_optimizations(
+        self, fast: Answers, plain: Answers, limits: dict[str, Tolerance]
+    ) -> None:
+        """A sound graph is still no use if onnxruntime's defaults break it and not the original."""
+
+        def broken(want: Flat, got: Flat, name: str) -> bool:
+            if want.form != got.form:
+                return want.kind != got.kind or name not in self._flow.data_shaped_outputs
+            gross = Tally().add(want, got).relative > limits[name].gross
+            return gross or got.finite_share < want.finite_share
+
+        suspects = [
+            (trial, name)
+            for trial, outputs in fast.items()
+            for name, _ in _comparable(trial)
+            if broken(plain[trial][name], outputs[name], name)
+        ]
+        if not suspects:
+            return
+        optimized = self._optimized_original(list(dict.fromkeys(trial for trial, _ in suspects)))
+        session = open_original(self._original, optimize=False)
+        for trial, name in suspects:
+            want, limit = trial.expected[name], limits[name]
+            if not optimized or fault(want, optimized[trial][name], limit):
+                self.notes.append(_ORT_BLAMED)
+                continue
+            echoes = [outputs[name] for outputs in _nudged_answers(session, trial)]
+            if detail := fault(want, fast[trial][name], limit, echoes):
+                raise _differs(trial, name, f"with onnxruntime's optimizations on, {detail}")
+
+    def _optimized_original(self, trials: Sequence[Trial]) -> Answers:
+        """Return the original's answers with onnxruntime's optimizations on; none if it fails."""
+        try:
+            session = Session(self._original)
+            return {trial: answer(session, trial.feed) for trial in trials}
+        except RunError:
+            return {}
+
+
+def open_original(original: bytes | Path, *, optimize: bool) -> Session:
+    """Load the original, with the other setting of `optimize` if it only loads so."""
+    try:
+        return Session(original, optimize=optimize)
+    except RunError as error:
+        cause = str(error)
+    if cause == OUT_OF_MEMORY:
+        raise Unverifiable("there is not enough memory to load the original", MORE_MEMORY)
+    try:
+        return Session(original, optimize=not optimize)
+    except RunError as error:
+        remedy = "compare the two models in the runtime that you deploy to"
+        if "opset" in cause.lower() or "IR version" in cause:
+            remedy = f"upgrade onnxruntime, or {remedy}"
+        raise Unverifiable(f"onnxruntime cannot load the original: {cause}", remedy) from error
+
+
+def _nudged_answers(session: Session, trial: Trial) -> list[dict[str, Flat]]:
+    answers = []
+    affordable = _NUDGE_BYTES // max(trial.nbytes, 1)
+    for seed in range(min(max(affordable, _FEWEST_NUDGES), _MOST_NUDGES)):
+        if (feed := nudged(trial.feed, seed)) is None:
+            break
+        try:
+            answers.append(answer(session, feed))
+        except RunError:
+            break
+    return answers
+
+
+def _comparable(trial: Trial) -> list[tuple[str, Flat]]:
+    return [(name, want) for name, want in trial.expected.items() if name not in trial.random]
+
+
+def _faulty(trial: Trial, outputs: dict[str, Flat], limits: dict[str, Tolerance]) -> bool:
+    return any(fault(want, outputs[name], limits[name]) for name, want in _comparable(trial))
+
+
+def _differs(trial: Trial, name: str, detail: str) -> VerificationError:
+    return VerificationError(f"output {name!r} differs on {trial.label}: {detail}")

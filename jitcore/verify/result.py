@@ -1,0 +1,33 @@
+"""What a verification found."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Verification:
+    """How a result compared with its original, or why it could not be compared.
+
+    `inputs` is "data" or "generated". `rel_l2` and `max_abs_error` are the worst over the outputs.
+    `outputs` holds both by output name, with `mismatch`, the share of elements that changed in an
+    integer, bool or string output. A figure that does not apply is None.
+    """
+
+    verified: bool
+    inputs: str | None = None
+    description: str = "not run"
+    rel_l2: float | None = None
+    max_abs_error: float | None = None
+    outputs: dict[str, dict[str, float | None]] = field(default_factory=dict)
+    reason: str | None = None
+    remedy: str | None = None
+    notes: tuple[str, ...] = ()
+
+    @classmethod
+    def skipped(cls, reason: str, remedy: str | None = None) -> "Verification":
+        """Return the record of a result that was not run against its original."""
+        return cls(verified=False, reason=reason, remedy=remedy)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the fields as JSON holds them."""
+        return {**asdict(self), "notes": list(self.notes)}

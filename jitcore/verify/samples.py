@@ -1,0 +1,217 @@
+"""Reading the user's samples, and fitting them to a model's inputs."""
+
+import os
+import zipfile
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from jitcore.errors import InvalidType, InvalidValue
+from jitcore.verify.batches import split
+from jitcore.verify.interface import Feed, Input, Shapes, bracketed, is_float, model_inputs
+
+_HOW_TO_SAVE = "save samples with numpy.savez(path, input_name=array, ...)"
+_READ_ERRORS = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error)
+
+
+@dataclass(frozen=True, eq=False)
+class Samples:
+    """Checked samples, in the model's element types."""
+
+    batches: tuple[Feed, ...]  # what to run: modest batches, where it is safe to split
+    whole: tuple[Feed, ...]  # the same, split only where the model's fixed axes demand it
+    first: Feed  # one sample, where it is safe to split
+    count: int
+
+    def with_shapes(self, model: ir.Model, input_shapes: Shapes) -> "Samples":
+        """Return these samples for a model whose axes have been fixed."""
+        return _fit(self.whole, model, input_shapes) if input_shapes else self
+
+
+def read_samples(
+    data: str | os.PathLike[str] | Mapping[str, Any] | Iterable[Mapping[str, Any]], model: ir.Model
+) -> Samples:
+    """Read an .npz or .npy file, a dict of arrays or an iterable of dicts, for this model."""
+    given: list[Any]
+    if isinstance(data, str | os.PathLike):
+        given = [_read_file(Path(data), model_inputs(model))]
+    elif isinstance(data, Mapping):
+        given = [data]
+    else:
+        given = list(data) if isinstance(data, Iterable) and not hasattr(data, "shape") else [data]
+    for item in given:
+        if not isinstance(item, Mapping):
+            raise InvalidType(
+                "samples must be a path, a dict of arrays by input name, or an iterable of such "
+                f"dicts; got {type(item).__name__}"
+            )
+    if not given:
+        raise InvalidValue("the samples are empty; give at least one dict of arrays")
+    return _fit(given, model, {})
+
+
+def _read_file(path: Path, inputs: list[Input]) -> Feed:
+    try:
+        with path.open("rb") as file:
+            magic = file.read(6)
+    except OSError as error:
+        raise InvalidValue(
+            f"cannot read the samples {path}: {error.strerror}; give an .npz or .npy file"
+        ) from error
+    if magic == b"\x93NUMPY":
+        required = [spec.name for spec in inputs if spec.required]
+        if len(required) != 1:
+            raise InvalidValue(
+                f"{path} holds one array, but the model's inputs are {required}; {_HOW_TO_SAVE}"
+            )
+        try:
+            return {required[0]: np.load(path, allow_pickle=False)}
+        except _READ_ERRORS as error:
+            raise _unreadable(str(path), error) from error
+    if not magic.startswith(b"PK"):
+        raise InvalidValue(f"{path} is not an .npz or .npy file; {_HOW_TO_SAVE}")
+    place = str(path)
+    try:
+        with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
+            _require(inputs, archive.files, f"{path} has")
+            feed = {}
+            for name in (spec.name for spec in inputs if spec.name in archive.files):
+                place = f"{name!r} in {path}"
+                feed[name] = archive[name]
+            return feed
+    except InvalidValue:
+        raise
+    except _READ_ERRORS as error:
+        raise _unreadable(place, error) from error
+
+
+def _unreadable(place: str, error: Exception) -> InvalidValue:
+    if "allow_pickle" in str(error):
+        return InvalidValue(
+            f"{place} holds pickled objects, which are never loaded; save it as one array of "
+            "numbers or of str, with rows padded to one length"
+        )
+    return InvalidValue(f"{place} is damaged or cut off ({error}); {_HOW_TO_SAVE}")
+
+
+def _require(inputs: list[Input], keys: Iterable[Any], holder: str) -> None:
+    keys = list(keys)
+    if missing := [spec.name for spec in inputs if spec.required and spec.name not in keys]:
+        raise InvalidValue(
+            f"{holder} no array for the model's input {', '.join(map(repr, missing))} "
+            f"(found {keys[:10]}); give each array the name of its input"
+        )
+
+
+def _fit(given: Sequence[Mapping[str, Any]], model: ir.Model, fixed: Shapes) -> Samples:
+    inputs = model_inputs(model, fixed)
+    whole = []
+    for number, item in enumerate(given, 1):
+        _require(inputs, item, f"sample {number} has" if len(given) > 1 else "the samples have")
+        whole += _feeds(item, [spec for spec in inputs if item.get(spec.name) is not None])
+        if unset := [spec.name for spec in inputs if spec.required and item[spec.name] is None]:
+            raise InvalidValue(f"the sample for {unset[0]!r} is None; give an array")
+    splits = [split(feed, inputs, model) for feed in whole]
+    batches = tuple(batch for part in splits for batch in part.batches)
+    return Samples(batches, tuple(whole), splits[0].first, sum(part.count for part in splits))
+
+
+def _feeds(item: Mapping[str, Any], inputs: list[Input]) -> list[Feed]:
+    """Return one feed, or several when an array holds more samples than its input takes."""
+    columns = {spec.name: _column(item[spec.name], spec) for spec in inputs}
+    counts = {name: len(column) for name, column in columns.items() if len(column) > 1}
+    if len(set(counts.values())) > 1:
+        raise InvalidValue(f"the inputs have different numbers of samples: {counts}")
+    count = max(counts.values(), default=1)
+    for spec in inputs:
+        if spec.name not in counts:
+            (value,) = columns[spec.name]
+            open_batch = spec.dims and not spec.sequence and not isinstance(spec.dims[0], int)
+            per_sample = count > 1 and open_batch and len(value) == count
+            columns[spec.name] = np.split(value, count) if per_sample else [value] * count
+    return [{name: column[i] for name, column in columns.items()} for i in range(count)]
+
+
+def _column(value: Any, spec: Input) -> list[Any]:
+    if spec.dtype is None:
+        return [value]
+    if not spec.sequence:
+        return _shaped(_converted(value, spec.name, spec.dtype), spec)
+    if not isinstance(value, list | tuple) and not np.ndim(value):
+        raise InvalidValue(f"the input {spec.name!r} is a sequence; give a list of arrays")
+    return [[_converted(item, spec.name, spec.dtype) for item in value]]
+
+
+def _shaped(array: np.ndarray, spec: Input) -> list[np.ndarray]:
+    dims = spec.dims
+    if dims is None:
+        return [array]
+
+    def fits(shape: tuple[int, ...]) -> bool:
+        return len(shape) == len(dims) and all(
+            size == dim for size, dim in zip(shape, dims, strict=True) if isinstance(dim, int)
+        )
+
+    if fits(array.shape):
+        return [array]
+    if fits((1, *array.shape)):
+        return [array[np.newaxis]]
+    if array.ndim and len(array):
+        batch = dims[0] if dims else 1
+        if isinstance(batch, int) and batch and fits((batch, *array.shape[1:])):
+            if len(array) % batch == 0:
+                return np.split(array, len(array) // batch)
+        elif fits(array.shape[1:]) and (isinstance(batch, int) or array.shape[1] == 1):
+            return [array[i, ...] for i in range(len(array))]  # whole feeds, stacked
+    raise InvalidValue(
+        f"the samples for {spec.name!r} have shape {bracketed(array.shape)}, but the model takes "
+        f"{spec.shape_text}; reshape or transpose them to match"
+    )
+
+
+def _converted(value: Any, name: str, dtype: np.dtype[Any]) -> np.ndarray:
+    subject = f"the samples for {name!r}"
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InvalidValue(
+            f"{subject} are not an array ({error}); give a NumPy array, with rows of one length"
+        ) from error
+    if dtype.kind == "O":
+        return _strings(array, subject)
+    if array.dtype.kind == "V" and array.dtype.name == f"void{8 * dtype.itemsize}":
+        array = array.view(dtype)  # an .npz file keeps only the bytes of ml_dtypes' types
+    if not np.can_cast(array.dtype, np.complex128 if dtype.kind == "c" else np.longdouble):
+        raise InvalidValue(f"{subject} are {array.dtype}, but the model takes {dtype}")
+    with np.errstate(all="ignore"):
+        if is_float(array.dtype) and (nan := np.isnan(array)).any():
+            raise InvalidValue(f"{subject} hold NaN at {_first(nan)}; remove or replace it")
+        if array.dtype == dtype:
+            return array
+        result = array.astype(dtype)
+        lost = np.isfinite(array) & ~np.isfinite(result) if is_float(dtype) else result != array
+    if lost.any():
+        raise InvalidValue(
+            f"{subject} hold {array[lost][0]} at {_first(lost)}, which does not fit the model's "
+            f"{dtype}; convert them as the model's preprocessing does"
+        )
+    return result
+
+
+def _strings(array: np.ndarray, subject: str) -> np.ndarray:
+    try:
+        items = [item.decode() if isinstance(item, bytes) else item for item in array.flat]
+    except UnicodeDecodeError as error:
+        raise InvalidValue(f"{subject} are not UTF-8 text; decode them first") from error
+    if not all(isinstance(item, str) for item in items):
+        raise InvalidValue(f"{subject} are {array.dtype}, but the model takes strings")
+    return np.array([str(item) for item in items], object).reshape(array.shape)
+
+
+def _first(where: np.ndarray) -> str:
+    return bracketed(np.unravel_index(where.argmax(), where.shape))

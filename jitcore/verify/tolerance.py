@@ -1,0 +1,169 @@
+"""How far rounding may move an output of a lossless result."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+import onnx_ir as ir
+
+from jitcore.verify.flow import Flow
+from jitcore.verify.interface import Feed, bracketed, is_float
+from jitcore.verify.outputs import Flat, Tally, distance, widened
+
+RELATIVE = {"float64": 1e-9, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
+_NARROWER_FLOATS = 0.25
+_QUANTIZED = 1e-2
+
+# A result may differ by this many times what rounding does to the original itself.
+_NOISE_FACTOR = 4
+_SAMPLE = 1 << 16
+_FEW = 64
+_MASK_VALUE = 1e30
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """The rounding that one output is subject to."""
+
+    relative: float
+    typical: float = 0.0  # for outputs too small to have a typical magnitude of their own
+    quantized: bool = False
+    ranked: bool = False
+
+    @property
+    def gross(self) -> float:
+        """A relative error over a whole output that no kernel's rounding explains."""
+        return 0.3 if self.quantized else min(max(10 * self.relative, 0.05), 0.5)
+
+    def explains(self, want: Flat, got: Flat) -> bool:
+        """Tell whether two runs of one model are close enough for rounding to be the cause."""
+        if want.form != got.form or want.finite_share != got.finite_share:
+            return False
+        limit = self.gross if self.quantized else min(10 * self.relative, self.gross)
+        return Tally().add(want, got).relative <= limit
+
+
+class Tolerances:
+    """Gives each output the tolerance of the coarsest arithmetic that leads to it."""
+
+    def __init__(self, flow: Flow) -> None:
+        self._flow = flow
+        self._computed_in = {
+            dtype.numpy().name: flow.outputs_computed_in(dtype)
+            for dtype in (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+        }
+
+    def of(self, name: str, examples: Sequence[Flat]) -> Tolerance:
+        limits = [RELATIVE[dtype] for dtype, names in self._computed_in.items() if name in names]
+        floats = [example for example in examples if example.is_float and example.values.size]
+        if floats:
+            limits.append(RELATIVE.get(floats[0].values.real.dtype.name, _NARROWER_FLOATS))
+        if quantized := name in self._flow.quantized_outputs:
+            limits.append(_QUANTIZED)
+        small = [example.values.ravel() for example in floats if example.values.size < _FEW]
+        typical = _typical(np.abs(widened(np.concatenate(small)))) if small else 0.0
+        ranked = name in self._flow.ranked_outputs
+        return Tolerance(max(limits, default=0.0), typical, quantized, ranked)
+
+
+def fault(
+    want: Flat, got: Flat, tolerance: Tolerance, echoes: Sequence[Flat] = (), blind: bool = False
+) -> str | None:
+    """Describe how `got` differs from `want` by more than rounding, or return None.
+
+    `echoes` are the original's answers under other rounding, and show how much it amplifies that.
+    `blind` says that its inputs could not be nudged, so that near-ties may not show in them.
+    """
+    if want.form != got.form:
+        if want.kind == got.kind and any(echo.form != want.form for echo in echoes):
+            return None
+        return f"{want.form} became {got.form}"
+    gap = distance(want, got)
+    if not gap.any():
+        return None
+    moves = [distance(want, echo) for echo in echoes if echo.form == want.form]
+    noise = np.maximum.reduce(moves) if moves else np.zeros(1, np.float32)
+    allowed = _allowed(want, tolerance, noise) if want.is_float else np.zeros(1, np.float32)
+    wrong = gap > allowed
+    count = int(np.count_nonzero(wrong))
+    if not count:
+        return None
+    worst = float(gap[wrong].max())
+    # Near-ties: rounding turns a few elements, and not the same ones each time.
+    turned = np.count_nonzero(noise > allowed)
+    if count <= _NOISE_FACTOR * turned and worst <= _NOISE_FACTOR * float(noise.max()):
+        return None
+    if blind and tolerance.ranked and not want.is_float:
+        if count <= gap.size * min(10 * tolerance.relative, 0.02):
+            return None
+    elif tolerance.quantized and count <= max(gap.size // 100, 1) and _by_a_step(want, got, wrong):
+        return None
+    return _describe(want, got, np.where(wrong, gap, 0), count, tolerance)
+
+
+def nudged(feed: Feed, seed: int) -> Feed | None:
+    """Move float inputs in their last bits; None without any. Whole numbers are exact, and stay."""
+    rng = np.random.default_rng(seed)
+    changes = {}
+    for name, value in feed.items():
+        if isinstance(value, np.ndarray) and is_float(value.dtype):
+            size = float(ml_dtypes.finfo(value.dtype).eps) * (16 if value.itemsize >= 4 else 1)
+            wide = value.astype(np.float64)
+            moved = wide * (1 + size * rng.uniform(-1, 1, value.shape))
+            if (inexact := wide != np.round(wide)).any():
+                changes[name] = np.where(inexact, moved, wide).astype(value.dtype)
+    return feed | changes if changes else None
+
+
+def _allowed(want: Flat, tolerance: Tolerance, noise: np.ndarray) -> np.ndarray:
+    size = np.abs(widened(want.values))
+    if want.finite_share < 1:
+        size[~np.isfinite(size)] = 0
+    # An element near zero is a difference of larger numbers, and carries their rounding.
+    typical = max(_typical(size), tolerance.typical if size.size < _FEW else 0)
+    info = ml_dtypes.finfo(want.values.dtype)
+    # Sigmoid and its kin are exact to a last bit of 1, however small their result.
+    floor = float(info.eps) * min(float(size.max()), 1) + float(info.smallest_subnormal)
+    spread = _sample(noise)
+    spread = spread[np.isfinite(spread)]
+    amplified = _NOISE_FACTOR * float(np.quantile(spread, 0.9)) if spread.size else 0
+    size *= tolerance.relative
+    size += tolerance.relative * typical + floor + amplified
+    return size
+
+
+def _typical(magnitudes: np.ndarray) -> float:
+    """Take the median: a mean would let a few huge elements hide faults in all the others."""
+    sample = _sample(magnitudes)
+    sample = sample[(sample > 0) & (sample < _MASK_VALUE)]
+    return float(np.median(sample)) if sample.size else 0.0
+
+
+def _sample(values: np.ndarray) -> np.ndarray:
+    flat = values.ravel()
+    if flat.size <= _SAMPLE:
+        return flat
+    return flat[np.random.default_rng(0).integers(0, flat.size, _SAMPLE)]
+
+
+def _by_a_step(want: Flat, got: Flat, wrong: np.ndarray) -> bool:
+    """Tell whether the wrong elements are within two steps of an 8-bit grid."""
+    if want.values.dtype.kind not in "fiu" or want.finite_share < 1:
+        return False
+    a, b = want.values.astype(np.float64), got.values[wrong].astype(np.float64)
+    if not want.is_float:
+        return want.values.itemsize <= 2 and bool(np.abs(a[wrong] - b).max() <= 2)
+    return bool(np.abs(a[wrong] - b).max() <= 2 * np.abs(a).max() / 127)
+
+
+def _describe(want: Flat, got: Flat, gap: np.ndarray, count: int, tolerance: Tolerance) -> str:
+    at = np.unravel_index(gap.argmax(), gap.shape)
+    old, new = want.values[at], got.values[at]
+    share = f"{count} of {gap.size} elements differ"
+    example = f"at {bracketed(at)}, {old!s} became {new!s}"
+    if not want.is_float:
+        return f"{share}: {example}"
+    if np.isinf(gap[at]):
+        return f"{share}, and NaN or infinity came or went: {example}"
+    return f"{share} by up to {gap[at]:.3g} (relative tolerance {tolerance.relative:g}): {example}"

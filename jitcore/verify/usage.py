@@ -1,0 +1,195 @@
+"""What a model does with each input, read from its graph and its names."""
+
+import enum
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+
+from jitcore.verify.flow import Flow
+from jitcore.verify.interface import Input, is_float
+
+# Operators whose result holds elements of their first input, unchanged.
+_MOVERS = frozenset(
+    {"Identity", "Cast", "CastLike", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"}
+    | {"Slice", "Split", "Expand", "Tile", "Pad", "Gather", "GatherElements", "Clip", "Abs"}
+)
+_SHAPE_KEEPERS = frozenset(
+    {"Identity", "Cast", "QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "Relu"}
+    | {"Add", "Sub", "Mul", "Div", "Clip"}
+)
+_RECURRENT = ("LSTM", "GRU", "RNN")
+_MOST_WORDS = 1000
+
+
+class Role(enum.Enum):
+    PLAIN = enum.auto()
+    FLAG = enum.auto()
+    MASK = enum.auto()
+    INDEX = enum.auto()
+    POSITION = enum.auto()
+    LENGTH = enum.auto()
+    CACHE = enum.auto()
+    FACTOR = enum.auto()
+    SAMPLE_RATE = enum.auto()
+
+
+@dataclass(frozen=True)
+class Usage:
+    """An input, and what its readers expect of it."""
+
+    spec: Input
+    role: Role
+    table_rows: int | None  # of the smallest table that it indexes
+    axis_sizes: dict[int, int]  # that the first layer's weights demand; axes may be negative
+    decides_sizes: bool
+
+
+def study(inputs: list[Input], flow: Flow) -> list[Usage]:
+    """Return the usage of every input."""
+    values = {value.name: value for value in flow.model.graph.inputs}
+    rows = {spec.name: _table_rows(values[spec.name], flow) for spec in inputs}
+    token_dims = [spec.dims for spec in inputs if rows[spec.name] and len(spec.dims or ()) == 2]
+    usages = []
+    for spec in inputs:
+        value = values[spec.name]
+        role = _role(spec, value, rows[spec.name], beside_tokens=spec.dims in token_dims)
+        integer = spec.dtype is not None and spec.dtype.kind in "iu"
+        sizing = integer and role is Role.PLAIN and flow.decides_sizes(value)
+        usages.append(Usage(spec, role, rows[spec.name], _axis_sizes(value), sizing))
+    return usages
+
+
+def vocabulary(flow: Flow) -> list[str]:
+    """Return the strings that the model's encoders and comparisons know."""
+    words: list[Any] = []
+    for node in flow.nodes:
+        for attribute in node.attributes.values():
+            if attribute.type == ir.AttributeType.STRINGS and node.op_type not in _RECURRENT:
+                words += list(attribute.value or ())[:_MOST_WORDS]
+        for value in filter(None, node.inputs):
+            tensor = _constant(value)
+            if tensor is not None and tensor.dtype == ir.DataType.STRING:
+                words += tensor.numpy().ravel()[:_MOST_WORDS].tolist()
+    texts = (word.decode(errors="replace") if isinstance(word, bytes) else word for word in words)
+    return list(dict.fromkeys(texts))
+
+
+def _role(spec: Input, value: ir.Value, rows: int | None, beside_tokens: bool) -> Role:
+    if spec.dtype is None or spec.dtype.kind == "O":
+        return Role.PLAIN
+    name, rank = spec.name.lower(), len(spec.dims or ())
+    single = spec.dims is not None and all(dim == 1 for dim in spec.dims)
+    if spec.dtype.kind == "b" and single:
+        return Role.FLAG
+    if "mask" in name:
+        return Role.MASK
+    if is_float(spec.dtype):
+        if rank >= 3 and re.search("past|cache|key_values", name):
+            return Role.CACHE
+        factor = rank <= 1 and re.search("scale|temperature|speed|rate|sigma|penalty", name)
+        return Role.FACTOR if factor else Role.PLAIN
+    if spec.dtype.kind not in "iu":
+        return Role.PLAIN
+    if re.search("position|pos_ids", name):
+        return Role.POSITION
+    if rows is not None:
+        return Role.INDEX
+    recurrent = any(node.op_type in _RECURRENT and slot == 4 for node, slot in value.uses())
+    if recurrent or (rank <= 1 and re.search(r"length|lens|len(\b|_)", name)):
+        return Role.LENGTH
+    if single and re.fullmatch("sr|sampl(e|ing)_rate", name):
+        return Role.SAMPLE_RATE
+    return Role.MASK if beside_tokens else Role.PLAIN
+
+
+def _table_rows(start: ir.Value, flow: Flow) -> int | None:
+    limits = [rows for node, slot in _readers(start, flow) if (rows := _rows_indexed(node, slot))]
+    return min(limits, default=None)
+
+
+def _readers(start: ir.Value, flow: Flow) -> Iterator[tuple[ir.Node, int]]:
+    """Yield each use of the value's elements, wherever they have been moved."""
+    seen, pending = {start}, [start]
+    while pending:
+        value = pending.pop()
+        following = list(flow.aliases.get(value, ()))
+        for node, slot in value.uses():
+            yield node, slot
+            moved = slot == 0 and node.op_type in _MOVERS
+            # Exporters wrap negative indices with Where, and shift tokens with Concat.
+            if moved or node.op_type == "Concat" or (node.op_type == "Where" and slot):
+                following += node.outputs
+        pending += [value for value in following if value not in seen]
+        seen.update(following)
+
+
+def _rows_indexed(node: ir.Node, slot: int) -> int | None:
+    if node.op_type in ("Gather", "GatherElements", "GatherBlockQuantized") and slot == 1:
+        return _size(node.inputs[0], _integer(node, "axis", _integer(node, "gather_axis", 0)))
+    if node.op_type == "EmbedLayerNormalization" and slot in (0, 1):
+        return _size(node.inputs[2 + 2 * slot], 0)
+    if node.op_type == "OneHot" and slot == 0 and (depth := _constant(node.inputs[1])) is not None:
+        return int(depth.numpy().item())
+    return None
+
+
+def _axis_sizes(start: ir.Value) -> dict[int, int]:
+    sizes: dict[int, int | None] = {}
+    rank = 0 if start.shape is None else len(start.shape)
+    seen = {start}
+    pending = [(start, list(range(rank)))]
+    while pending:
+        value, axes = pending.pop()
+        for node, slot in value.uses():
+            result, weight = node.outputs[0], node.inputs[1] if len(node.inputs) > 1 else None
+            if slot or result in seen:
+                continue
+            seen.add(result)
+            if node.op_type in _SHAPE_KEEPERS:
+                pending.append((result, axes))
+            elif node.op_type == "Transpose" and (perm := node.attributes.get("perm")) is not None:
+                if sorted(perm.value or ()) == list(range(rank)):
+                    pending.append((result, [axes[axis] for axis in perm.value]))
+            elif node.op_type in ("Conv", "ConvInteger") and (channels := _size(weight, 1)):
+                sizes[axes[1] if rank > 1 else 1] = channels * _integer(node, "group", 1)
+            elif node.op_type in ("MatMul", "MatMulInteger"):
+                sizes[axes[-1] if rank else -1] = _size(weight, -2)
+            elif node.op_type in _RECURRENT:
+                sizes[axes[-1] if rank else -1] = _size(weight, -1)
+            elif node.op_type == "Gemm" and not _integer(node, "transA", 0):
+                sizes[axes[-1] if rank else -1] = _size(weight, _integer(node, "transB", 0))
+    return {axis: size for axis, size in sizes.items() if size}
+
+
+def _size(value: ir.Value | None, axis: int) -> int | None:
+    """Return a weight's length along an axis, looking through the steps that decode it."""
+    while value is not None:
+        tensor = _constant(value)
+        shape = value.shape if tensor is None else tensor.shape
+        if shape is not None and -len(shape) <= axis < len(shape):
+            size = shape[axis]
+            if isinstance(size, int) and size > 0:
+                return size
+        node = value.producer()
+        if node is None or node.op_type not in ("Identity", "Cast", "DequantizeLinear", "Mul"):
+            break
+        value = node.inputs[0]
+    return None
+
+
+def _constant(value: ir.Value | None) -> ir.TensorProtocol | None:
+    if value is None:
+        return None
+    node = value.producer()
+    if node is None or node.op_type != "Constant":
+        return value.const_value
+    attribute = node.attributes.get("value")
+    return None if attribute is None or attribute.is_ref() else attribute.as_tensor()
+
+
+def _integer(node: ir.Node, name: str, default: int) -> int:
+    attribute = node.attributes.get(name)
+    return attribute.value if attribute and isinstance(attribute.value, int) else default
