@@ -131,11 +131,11 @@ class Flow:
                 continue
             body = attribute.as_graph()
             for source in filter(None, node.inputs):
-                self._links[source] += body.inputs
+                self._links[source].extend(body.inputs)
             for i, result in enumerate(body.outputs):
                 branch = node.op_type == "If"
                 self._links[result] += node.outputs[i : i + 1] if branch else node.outputs
-                self._links[result] += body.inputs
+                self._links[result].extend(body.inputs)
             if node.op_type == "Loop" and body.outputs:
                 self._loop_conditions.append((body.outputs[0], node))
 
