@@ -1,4 +1,4 @@
-"""How Numba compiles a kernel: no fast math, no exceptions, no runtime, so the code stands alone."""
+"""How Numba compiles a kernel: without fast math, exceptions or its runtime library."""
 
 import re
 from collections.abc import Callable
@@ -27,8 +27,8 @@ def helper(function: _Function) -> _Function:
 def compile_kernel(source: KernelSource) -> tuple[Any, bytes | None]:
     """The compiled function, and its object code if that can be loaded without Numba."""
     compiled = numba.cfunc(SIGNATURE, **_OPTIONS)(source)
-    # Loading code with a missing symbol aborts the process, so only LLVM's own calls may remain.
-    if re.search(r'\b(?:call|invoke) [^@\n]*@(?!"?llvm\.)', compiled.inspect_llvm()):
+    # Loading code with a missing symbol aborts the process, so it may name only LLVM's own.
+    if re.search(r'^declare [^@]*@(?!"?llvm\.)|= external ', compiled.inspect_llvm(), re.MULTILINE):
         return compiled, None
     try:
         _, _, (object_code, _) = compiled._library.serialize_using_object_code()
