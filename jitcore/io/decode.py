@@ -4,14 +4,14 @@ onnx_ir's own reader fails on maps and sparse attributes, drops sparse initializ
 undefined names, and returns tensors that write into the proto when renamed.
 """
 
+import copy
 import dataclasses
 from collections import ChainMap
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import onnx
 import onnx_ir as ir
-from google.protobuf.message import Message
 
 from jitcore.errors import InvalidModel
 from jitcore.io import fields, weights
@@ -19,7 +19,6 @@ from jitcore.io.fields import read_properties, read_type, read_value_info, text
 
 TensorReader = Callable[[onnx.TensorProto], ir.TensorProtocol]
 _Scope = ChainMap[str, ir.Value]
-_Message = TypeVar("_Message", bound=Message)
 
 # protobuf parses 100 levels of messages, and a subgraph takes three.
 MAX_SUBGRAPH_DEPTH = 30
@@ -65,7 +64,9 @@ class _Decoder:
             device_configurations=tuple(self._devices.values()),
         )
         if proto.training_info:
-            model.meta[fields.TRAINING_INFO] = [_copy(entry) for entry in proto.training_info]
+            model.meta[fields.TRAINING_INFO] = [
+                copy.deepcopy(entry) for entry in proto.training_info
+            ]
         return model
 
     def _sorted(self, graph: ir.Graph) -> ir.Graph:
@@ -97,9 +98,10 @@ class _Decoder:
             read_value_info(info, value)
             if value in listed and declared[0] is not None:
                 value.type, value.shape = declared
+        interface = listed.union(outputs)
         for value, stored in initializers.items():
-            # An input that merely has a default may be fed in other shapes.
-            if value not in listed or value.type is None:
+            # The interface stays as declared: an input with a default may be fed in other shapes.
+            if value not in interface or value.type is None:
                 value.type, value.shape = stored
         for note in proto.quantization_annotation:
             if note.tensor_name in values:
@@ -135,7 +137,7 @@ class _Decoder:
 
     def _sparse(self, proto: onnx.SparseTensorProto) -> onnx.SparseTensorProto:
         """Return a checked copy that needs no external file."""
-        sparse = _copy(proto)
+        sparse = copy.deepcopy(proto)
         for part in (sparse.values, sparse.indices):
             if part.data_location == onnx.TensorProto.EXTERNAL:
                 part.raw_data = self._read_tensor(part).tobytes()
@@ -283,9 +285,3 @@ def _text_or_bytes(data: bytes) -> str | bytes:
         return data.decode()
     except UnicodeDecodeError:
         return data
-
-
-def _copy(proto: _Message) -> _Message:
-    duplicate = type(proto)()
-    duplicate.CopyFrom(proto)
-    return duplicate

@@ -63,10 +63,13 @@ class _Encoder:
         _describe(proto, graph)
         stored = list(graph.initializers.values())
         inputs = list(graph.inputs)
-        if self._model.ir_version <= fields.LAST_IR_LISTING_INITIALIZERS:
-            inputs += [value for value in stored if not value.is_graph_input()]
         for value in inputs:
             write_value_info(proto.input.add(), value)
+        if self._model.ir_version <= fields.LAST_IR_LISTING_INITIALIZERS:
+            for value in stored:
+                if not value.is_graph_input():
+                    write_value_info(proto.input.add(), value, as_stored=True)
+                    inputs.append(value)
         for value in graph.outputs:
             write_value_info(proto.output.add(), value)
         listed = {*inputs, *graph.outputs}
@@ -74,7 +77,7 @@ class _Encoder:
             self._initializer(proto, value)
             # A tensor states its own type and shape.
             if value not in listed and (value.doc_string or value.metadata_props):
-                write_value_info(proto.value_info.add(), value)
+                write_value_info(proto.value_info.add(), value, as_stored=True)
         produced = self._nodes(proto.node, graph)
         _write_value_infos(proto.value_info, (v for v in produced if v not in listed))
         for value in dict.fromkeys([*inputs, *stored, *produced]):

@@ -147,12 +147,13 @@ def read_value_info(proto: onnx.ValueInfoProto, value: ir.Value) -> None:
         value.metadata_props.update(read_properties(proto.metadata_props))
 
 
-def write_value_info(proto: onnx.ValueInfoProto, value: ir.Value) -> None:
+def write_value_info(proto: onnx.ValueInfoProto, value: ir.Value, as_stored: bool = False) -> None:
+    """With `as_stored`, a value's tensor decides its type and shape, whatever the value says."""
     proto.name = value.name or ""
-    if value.type is not None:
-        write_type(proto.type, value.type, value.shape)
-    elif (tensor := value.const_value) is not None:
+    if (tensor := value.const_value) is not None and (as_stored or value.type is None):
         write_type(proto.type, ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy()))
+    elif value.type is not None:
+        write_type(proto.type, value.type, value.shape)
     if value.doc_string:
         proto.doc_string = value.doc_string
     if value.metadata_props:

@@ -109,10 +109,11 @@ def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
 def _read_skeleton(file: SourceFile, path: Path) -> onnx.ModelProto:
     head = file.read(0, min(file.size, sniff.HEAD_BYTES)).tobytes()
     problem = "not an ONNX model: it has no graph. Check the path, or export the model again."
+    skeleton = onnx.ModelProto()
     try:
         if head:
             with mmap.mmap(file.hold(), 0, access=mmap.ACCESS_READ) as data:
-                skeleton = onnx.ModelProto.FromString(wire.cut_weights(data))
+                skeleton.ParseFromString(wire.cut_weights(data))
             if skeleton.HasField("graph"):
                 return skeleton
     except OSError as error:
@@ -124,7 +125,7 @@ def _read_skeleton(file: SourceFile, path: Path) -> onnx.ModelProto:
         elif isinstance(error, wire.CutOff):
             problem = f"cut off: {error}. Download or export it again."
         else:
-            problem = f"damaged, or not an ONNX model ({error}). Download or export it again."
+            problem = "damaged, or a protobuf other than an ONNX model. Download it again."
     if sniff.is_safetensors(head):
         problem = "a safetensors file, which holds weights but no graph. Export the model to ONNX."
     raise InvalidModel(f"'{path}' is {sniff.describe(head) or problem}")

@@ -14,7 +14,7 @@ _SIGNATURES = (
 )
 
 
-def describe(head: bytes) -> str | None:
+def describe(head: bytes, pytorch_remedy: str = _EXPORT) -> str | None:
     """Return what a file that starts with `head` is, and the remedy, to follow "FILE is"."""
     if not head:
         return "empty. Download or export it again."
@@ -23,14 +23,14 @@ def describe(head: bytes) -> str | None:
             return description
     if head.startswith(b"PK\x03\x04"):
         if b".pkl" in head or b"/data/" in head:
-            return f"a PyTorch checkpoint (a zip of pickles). {_EXPORT}"
-        return f"a zip archive. Unpack it. If it is a PyTorch .pt file: {_EXPORT}"
+            return f"a PyTorch checkpoint (a zip of pickles). {pytorch_remedy}"
+        return f"a zip archive. Unpack it. If it is a PyTorch .pt file: {pytorch_remedy}"
     if (
         head[0] == 0x80
         and head[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05")
         and not is_safetensors(head)
     ):
-        return f"a Python pickle, such as a PyTorch checkpoint. {_EXPORT}"
+        return f"a Python pickle, such as a PyTorch checkpoint. {pytorch_remedy}"
     if head.removeprefix(b"\xef\xbb\xbf").lstrip().lower().startswith((b"<!", b"<h", b"<?xml")):
         return "an HTML or XML page, probably from a failed download. Download the raw file again."
     return None

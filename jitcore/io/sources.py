@@ -4,7 +4,7 @@ import os
 import stat
 import threading
 import weakref
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -134,9 +134,7 @@ class DataFolder:
         if not isinstance(location, str) or not location or "\0" in location:
             raise InvalidModel(f"External data has the location {location!r}, not a file name.")
         path = Path(os.path.realpath(self._folder / location))
-        leaves = PureWindowsPath(location).anchor or Path(os.path.normpath(location)).parts[:1] == (
-            "..",
-        )
+        leaves = Path(location).anchor or ".." in Path(os.path.normpath(location)).parts
         if leaves or not any(path.is_relative_to(root) for root in self._roots):
             raise InvalidModel(
                 f"External data {location!r} lies outside the model's folder '{self._folder}'. "

@@ -206,8 +206,14 @@ def _typed(proto: onnx.TensorProto, dtype: ir.DataType, dims: tuple[int, ...]) -
         needed = tensor.nbytes if dtype.bitwidth in (2, 4) else tensor.size
     _check_amount(proto, len(getattr(proto, field)), needed, "values")
     if tensor.nbytes > wire.SMALL:
-        tensor.compact = "int" in field and proto.ByteSize() < tensor.nbytes + len(proto.name) + 64
+        tensor.compact = "int" in field and _encoded_size(proto, field) < tensor.nbytes
     return tensor
+
+
+def _encoded_size(proto: onnx.TensorProto, field: str) -> int:
+    alone = onnx.TensorProto()
+    getattr(alone, field).MergeFrom(getattr(proto, field))
+    return int(alone.ByteSize())
 
 
 def _check_amount(proto: onnx.TensorProto, found: int, needed: int, unit: str) -> None:
@@ -275,7 +281,8 @@ class TensorSharer:
         if isinstance(tensor, ir.serde.TensorProtoTensor):
             return read_tensor(tensor.raw)
         if isinstance(tensor, ir.ExternalTensor):
-            base = Path(tensor.base_dir)
+            # onnx_ir.load gives no folder to tensors in functions: use that of the earlier ones.
+            base = Path(tensor.base_dir or next(iter(self._folders), ""))
             if base not in self._folders:
                 self._folders[base] = DataFolder(base)
             return read_tensor(ir.serde.serialize_tensor(tensor), folder=self._folders[base])

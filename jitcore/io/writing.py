@@ -171,24 +171,19 @@ class StagedModel:
         # A bridge, the new model reading its data under another name, stands in meanwhile.
         bridge, spare = self._folder / "bridge", self._folder / "spare"
         bridge_data = destination.with_name(f"{self._folder.name.lstrip('.')}.data")
+        self._write_model(bridge, bridge_data.name)
         try:
-            self._write_model(bridge, bridge_data.name)
-            try:
-                spare.hardlink_to(data)
-            except OSError:
-                shutil.copyfile(data, spare)
-            bridged = False
-            try:
-                atomic.publish(spare, bridge_data)
-                atomic.publish(bridge, destination)
-            finally:
-                bridged = not bridge.exists()
-                if not bridged:
-                    bridge_data.unlink(missing_ok=True)
+            spare.hardlink_to(data)
+        except OSError:
+            shutil.copyfile(data, spare)
+        try:
+            atomic.publish(spare, bridge_data)
+            atomic.publish(bridge, destination)
             atomic.publish(data, final)
             atomic.publish(self.path, destination)
         finally:
-            if not self.path.exists():
+            bridge_stands = not bridge.exists() and self.path.exists()
+            if not bridge_stands:
                 bridge_data.unlink(missing_ok=True)
 
 
@@ -229,12 +224,8 @@ def _data_name(destination: Path, origin: Origin | None) -> str:
         replaceable = {file.path for file in data_files(destination)}
     except InvalidModel:
         replaceable = set()
-    if origin is not None:
-        in_place = origin.model_file is not None and _entry(origin.model_file) == _entry(
-            destination
-        )
-        if not in_place and origin.model_file is not None:
-            replaceable -= {file.path for file in origin.data_files}
+    if origin and origin.model_file and _entry(origin.model_file) != _entry(destination):
+        replaceable -= {file.path for file in origin.data_files}
     # A location is UTF-8, which a file name need not be.
     stem = destination.name.encode(errors="replace").decode().replace("?", "_")
     for number in itertools.count():
@@ -243,7 +234,7 @@ def _data_name(destination: Path, origin: Origin | None) -> str:
             break
     for file in origin.data_files if origin else ():
         if file.path == Path(os.path.realpath(path)):
-            file.hold()
+            file.hold()  # the model goes on reading the old data
     return path.name
 
 

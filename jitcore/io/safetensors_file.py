@@ -1,0 +1,119 @@
+"""The safetensors container, read and written one tensor at a time.
+
+The safetensors library checks a file, but its NumPy side knows no 8-bit floats, and it writes only
+from contiguous copies of all the tensors at once.
+"""
+
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import numpy.typing as npt
+import safetensors
+
+from jitcore.errors import InvalidModel, InvalidValue
+from jitcore.io import sniff
+from jitcore.io.atomic import write_atomically
+from jitcore.io.sources import SourceFile
+
+Array = npt.NDArray[Any]
+
+METADATA_KEY = "__metadata__"
+
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+
+# The types that every supported version of safetensors knows.
+_PORTABLE: dict[str, Any] = {
+    "BOOL": np.bool_,
+    "U8": np.uint8,
+    "I8": np.int8,
+    "U16": np.uint16,
+    "I16": np.int16,
+    "U32": np.uint32,
+    "I32": np.int32,
+    "U64": np.uint64,
+    "I64": np.int64,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
+    "BF16": ml_dtypes.bfloat16,
+    "F16": np.float16,
+    "F32": np.float32,
+    "F64": np.float64,
+}
+_READABLE = _PORTABLE | {
+    "C64": np.complex64,
+    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
+    "F8_E4M3FNUZ": ml_dtypes.float8_e4m3fnuz,
+    "F8_E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
+}
+_CODES = {np.dtype(dtype).name: code for code, dtype in _PORTABLE.items()}
+
+
+def is_portable(dtype: np.dtype[Any]) -> bool:
+    return dtype.name in _CODES
+
+
+def write_file(path: Path, arrays: Mapping[str, Array], metadata: Mapping[str, str]) -> None:
+    """Write arrays of native byte order atomically. Types that are not portable go as bytes."""
+    # Widest first, so that each array is aligned although the format allows no gaps.
+    ordered = sorted(arrays.items(), key=lambda item: -item[1].itemsize)
+    header: dict[str, Any] = {METADATA_KEY: metadata}
+    end = 0
+    for key, array in ordered:
+        code, shape = _CODES.get(array.dtype.name), array.shape
+        if code is None:
+            code, shape = "U8", (*shape, array.itemsize)
+        header[key] = {"dtype": code, "shape": shape, "data_offsets": [end, end + array.nbytes]}
+        end += array.nbytes
+    encoded = json.dumps(header, separators=(",", ":")).encode()
+    encoded += b" " * (-len(encoded) % 8)
+    if len(encoded) > _MAX_HEADER_BYTES:
+        raise InvalidValue(
+            f"Names and shapes take {len(encoded):,} bytes, and safetensors allows "
+            f"{_MAX_HEADER_BYTES:,}. Split the tensors over several files."
+        )
+
+    def chunks() -> Iterator[bytes | memoryview]:
+        yield len(encoded).to_bytes(8, "little") + encoded
+        for _, array in ordered:
+            yield np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+    write_atomically(path, chunks())
+
+
+class SafetensorsFile:
+    """A checked file, whose tensors are read on request. Raises InvalidModel."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = file = SourceFile(path)
+        head = file.read(0, min(file.size, sniff.HEAD_BYTES)).tobytes()
+        self._start = 8 + int.from_bytes(head[:8], "little")
+        try:
+            with safetensors.safe_open(path, "numpy"):
+                self._entries = json.loads(file.read(8, self._start - 8).tobytes())
+        except (safetensors.SafetensorError, OSError) as error:
+            if sniff.is_safetensors(head):
+                problem = f"cut off or damaged ({error}). Download or save it again."
+            else:
+                remedy = "Convert it with safetensors.torch.save_file."
+                problem = sniff.describe(head, remedy) or "not a safetensors file. Check the path."
+            raise InvalidModel(f"'{path}' is {problem}") from error
+        self.metadata: dict[str, str] = self._entries.pop(METADATA_KEY, None) or {}
+        self.names: list[str] = list(self._entries)
+
+    def read(self, name: str) -> Array:
+        entry = self._entries[name]
+        where = f"Tensor {name!r} in '{self._file.path}'"
+        if entry["dtype"] not in _READABLE:
+            raise InvalidModel(
+                f"{where} has type {entry['dtype']}; jitcore reads {', '.join(_READABLE)}."
+            )
+        start, end = entry["data_offsets"]
+        data = self._file.read(self._start + start, end - start)
+        try:
+            return data.view(_READABLE[entry["dtype"]]).reshape(entry["shape"])
+        except ValueError as error:
+            raise InvalidModel(f"{where} has a shape that NumPy cannot hold: {error}") from error
