@@ -63,7 +63,7 @@ def _fitting(
 ) -> _Program:
     ranges = ("high", np.int32, np.maximum), ("low", np.uint32, np.maximum)
     steps = [
-        _Step("sweeps.extremes", (dtype, columns), totals=ranges),
+        _Step("sweeps.extremes", (dtype, columns, symmetric), totals=ranges),
         _Step("scales.fit", (format, symmetric)),
     ]
     if search:

@@ -82,8 +82,13 @@ Step: TypeAlias = Callable[[Value, Value | None], None]
 Operation: TypeAlias = Callable[[Groups], Step]
 
 
-def span_loop(operation: Operation, shared: bool, codes_per_byte: int) -> Callable[..., None]:
-    """An intrinsic `(job, start, stop, group)` that applies `operation` to those elements."""
+def span_loop(
+    operation: Operation, shared: bool, codes_per_byte: int, whole_vectors: bool = False
+) -> Callable[..., None]:
+    """An intrinsic `(job, start, stop, group)` that applies `operation` to those elements.
+
+    With `whole_vectors` the span must start on a byte and hold a multiple of LANES elements.
+    """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: list[Any]) -> None:
         job = arguments[0]
@@ -94,16 +99,18 @@ def span_loop(operation: Operation, shared: bool, codes_per_byte: int) -> Callab
 
         groups = Groups(job, group, None, shared=True)
         step = operation(groups) if shared else step_in_own_groups
-        body = start
-        if codes_per_byte > 1:
+        body, tail = start, stop
+        if codes_per_byte > 1 and not whole_vectors:
             body = ((start + (codes_per_byte - 1)) & -codes_per_byte).at_most(stop)
             with builder.if_then((body > start).ir, likely=False):
                 step(start, body - start)
-        tail = stop - ((stop - body) & (LANES - 1))
+        if not whole_vectors:
+            tail = stop - ((stop - body) & (LANES - 1))
         with cgutils.for_range_slice(builder, body.ir, tail.ir, I64(LANES)) as (index, _):
             step(Value(builder, index), None)
-        with builder.if_then((tail < stop).ir, likely=False):
-            step(tail, stop - tail)
+        if not whole_vectors:
+            with builder.if_then((tail < stop).ir, likely=False):
+                step(tail, stop - tail)
         groups.finish()
 
     def span(typing: Any, job: Any, start: Any, stop: Any, group: Any) -> Any:

@@ -8,18 +8,23 @@ from jitcore.cpu.codecs import CODECS, PackedCodes
 from jitcore.cpu.compiler import KernelSource
 from jitcore.cpu.floats import FLOATS
 from jitcore.cpu.intrinsics import divide
-from jitcore.cpu.simd import F32, I32, I64, Pointer, Value
+from jitcore.cpu.simd import F32, I32, I64, LANES, Pointer, Value
 from jitcore.cpu.spans import Groups, Operation, Step, span_loop
 from jitcore.formats import FORMATS, Format
 
 
-def extremes(dtype: str, columns: bool) -> KernelSource:
+def extremes(dtype: str, columns: bool, symmetric: bool) -> KernelSource:
     """Find each group's range, as the signed and the unsigned maximum of the floats' bits.
 
     The first is the highest positive value and the second the lowest negative one; NaN wins both.
+    A symmetric range needs only the first, taken over magnitudes.
     """
 
-    def operation(groups: Groups) -> Step:
+    def magnitudes(groups: Groups) -> Step:
+        high = groups.total("high", I32, "smax")
+        return lambda index, count: high(_read(groups, dtype, index, count).view(I32) & 0x7FFFFFFF)
+
+    def both_ends(groups: Groups) -> Step:
         high, low = groups.total("high", I32, "smax"), groups.total("low", I32, "umax")
 
         def step(index: Value, count: Value | None) -> None:
@@ -29,7 +34,7 @@ def extremes(dtype: str, columns: bool) -> KernelSource:
 
         return step
 
-    return _walk(operation, columns)
+    return _walk(magnitudes if symmetric else both_ends, columns)
 
 
 def errors(dtype: str, columns: bool, format_name: str) -> KernelSource:
@@ -104,6 +109,7 @@ def _zero_point(groups: Groups, format: Format) -> Value:
 def _walk(operation: Operation, columns: bool, codes_per_byte: int = 1) -> KernelSource:
     """The kernel for layouts whose `inner` is above 1 (`columns`), or else for the others."""
     span = span_loop(operation, not columns, codes_per_byte)
+    whole_span = span_loop(operation, not columns, codes_per_byte, whole_vectors=True)
 
     def walk_runs(job: Any, start: int, stop: int) -> int:
         length, block, period = job.length, job.block, job.period
@@ -111,6 +117,13 @@ def _walk(operation: Operation, columns: bool, codes_per_byte: int = 1) -> Kerne
         cut, into_block = divide(along, block)
         group = divide(row * job.blocks + cut, period)[1]
         row_end, block_end = start - along + length, start - into_block + block
+        if into_block == 0 and block % LANES == 0 and divide(length, block)[1] == 0:
+            # Equal blocks of whole vectors: for short ones, the bookkeeping below is half the cost.
+            while block_end <= stop:
+                whole_span(job, start, block_end, group)
+                group = 0 if group + 1 == period else group + 1
+                start, block_end = block_end, block_end + block
+            row_end = block_end
         while start < stop:
             end = min(block_end, min(row_end, stop))
             span(job, start, end, group)
