@@ -161,7 +161,7 @@ class _Decoder:
             opset_imports=_opsets(proto.opset_import),
             metadata_props=read_properties(proto.metadata_props),
         )
-        attributes = [ir.Attr(name, ir.AttributeType.UNDEFINED, None) for name in proto.attribute]
+        attributes = [ir.Attr(text(n), ir.AttributeType.UNDEFINED, None) for n in proto.attribute]
         attributes += [self._attribute(entry, ChainMap()) for entry in proto.attribute_proto]
         return ir.Function(
             text(proto.domain),

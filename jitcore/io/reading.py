@@ -1,7 +1,7 @@
 """Getting a checked, private onnx_ir.Model from a file, a ModelProto or another Model."""
 
 import mmap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 from jitcore.errors import InvalidModel
 from jitcore.io import sniff, wire
 from jitcore.io.decode import decode_model
-from jitcore.io.encode import encode_model
+from jitcore.io.encode import encode_model, write_inline
 from jitcore.io.sources import DataFolder, SourceFile, StrPath, as_path
 from jitcore.io.weights import TensorSharer, read_tensor
 
@@ -50,19 +50,39 @@ def from_proto(proto: onnx.ModelProto) -> ir.Model:
 
 def copy_model(model: ir.Model) -> ir.Model:
     """Return a checked copy that shares its weights with `model`, read-only."""
-    sharer = TensorSharer()
-    tensors: list[ir.TensorProtocol] = []
+    return transform_proto(model, lambda proto: proto)
 
-    def set_aside(proto: onnx.TensorProto, tensor: ir.TensorProtocol, _: bool) -> None:
-        proto.raw_data = wire.placeholder(len(tensors), 0)
-        tensors.append(sharer.share(tensor))
-        tensors[-1].name = proto.name
+
+def transform_proto(
+    model: ir.Model, transform: Callable[[onnx.ModelProto], onnx.ModelProto]
+) -> ir.Model:
+    """Return a copy of `model` that has been through `transform`, such as a version conversion.
+
+    The proto is small at any model size: tensors over 1 KB appear in it as external data, and are
+    shared with the result wherever `transform` moves them.
+    """
+    sharer = TensorSharer()
+    set_aside: dict[str, ir.TensorProtocol] = {}
+
+    def detach(proto: onnx.TensorProto, tensor: ir.TensorProtocol, _: bool) -> None:
+        twin = sharer.share(tensor)
+        if twin.nbytes <= wire.SMALL:
+            write_inline(proto, twin)
+            return
+        location = f"#{len(set_aside)}"  # onnx's spelling for data that is held in memory
+        set_aside[location] = twin
+        proto.data_location = onnx.TensorProto.EXTERNAL
+        proto.external_data.add(key="location", value=location)
+
+    def attach(proto: onnx.TensorProto) -> ir.TensorProtocol:
+        if not proto.external_data or proto.external_data[0].value not in set_aside:
+            return read_tensor(proto)
+        tensor = sharer.share(set_aside[proto.external_data[0].value])
+        tensor.name = proto.name
+        return tensor
 
     with _naming("Cannot use this model."):
-        copy = decode_model(
-            encode_model(model, set_aside),
-            lambda proto: tensors[wire.parse_placeholder(proto.raw_data).where],
-        )
+        copy = decode_model(transform(encode_model(model, detach)), attach)
     copy.meta[ORIGIN] = model.meta.get(ORIGIN) or Origin(None, tuple(sharer.files))
     return copy
 

@@ -119,7 +119,9 @@ class _SharedTensor(_Borrowed):
 
     def __init__(self, source: ir.TensorProtocol) -> None:
         super().__init__(source.dtype, _dims(source))
-        self._source = source
+        self._source: ir.TensorProtocol = (
+            source._source if isinstance(source, _SharedTensor) else source
+        )
 
     def _load(self) -> Array:
         return self._source.numpy()

@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnx.inliner
 import onnx_ir as ir
 import pytest
 from onnx import TensorProto, helper, numpy_helper
@@ -14,6 +15,7 @@ from jitcore.io.models import (
     serialized_size,
     stage_model,
     to_proto,
+    transform_proto,
 )
 from tests.io.builders import (
     FLOAT,
@@ -272,6 +274,18 @@ def test_without_weights_large_tensors_keep_all_but_their_data():
     assert numpy_helper.to_array(small)
     inferred = onnx.shape_inference.infer_shapes(proto, strict_mode=True)
     assert info("b") in inferred.graph.value_info
+
+
+def test_weights_find_their_places_again_after_a_version_conversion():
+    def convert(proto):
+        assert proto.ByteSize() < 1024
+        return onnx.version_converter.convert_version(
+            onnx.inliner.inline_local_functions(proto), 21
+        )
+
+    result = to_proto(transform_proto(from_proto(weights_everywhere()), convert))
+    assert result.opset_import[0].version == 21
+    np.testing.assert_array_equal(run(result), run(weights_everywhere()))
 
 
 def vandalize(model):
