@@ -42,28 +42,32 @@ class Plan:
     mask_spans_cache: bool = False  # whatever the name of its axis says
     rank: int = 2  # of inputs that declare none
 
-    def fallbacks(self) -> Iterator["Plan"]:
+    def fallbacks(self, cached: bool) -> Iterator["Plan"]:
         """Yield this plan, then others for models that refuse it, the likeliest first."""
         yield self
         side, step = self.image[0], self.batch
         same = replace(self, distinct=False)
         for base in (self, same):
             yield base
-            yield replace(base, mask_spans_cache=True)
-            yield replace(base, length=1)
-            yield replace(base, past=0)
+            if cached:
+                yield replace(base, mask_spans_cache=True)
+                yield replace(base, length=1)
+                yield replace(base, past=0)
         for batch in (self.batch, 1):
             base = replace(same, batch=batch)
             yield base
-            yield replace(base, length=batch, past=batch, image=(batch, batch), channels=batch)
             for size in (side, 224, 256, 384, 512, 640, 518, 299, 32, 28):
                 yield replace(base, image=(size, size))
             yield replace(base, channels=1)
-            for length in (4, 16 * step, 64 * step, 77, 512, 1500, 3000, 8000 * step, 3, 2, 1):
+            if batch > 1:
+                yield replace(base, length=batch, past=batch, image=(batch, batch), channels=batch)
+            for length in (4, 16 * step, 64 * step, 77, 512, 1500, 3000, 8000 * step, 3, 2):
                 yield replace(base, length=length)
-            yield replace(base, length=1, past=0)
             for rank in (1, 3, 4, 0):
                 yield replace(base, rank=rank)
+        # Last, because an axis of length 1 broadcasts, and so passes without being exercised.
+        yield from (replace(same, batch=batch, length=1) for batch in (self.batch, 1))
+        yield replace(same, batch=1, length=1, past=0)
 
 
 @dataclass(frozen=True)
@@ -83,7 +87,7 @@ class Axes:
         self._dims = {usage.spec.name: _dims(usage, rank) for usage in usages}
         self.kinds: dict[str, Kind] = {}
         self.demanded: dict[str, int] = {}
-        self._cached = any(usage.role is Role.CACHE for usage in usages)
+        self.cached = any(usage.role is Role.CACHE for usage in usages)
         # A mask only follows other inputs, so they say what its axes are.
         for usage in sorted(usages, key=lambda usage: usage.role is Role.MASK):
             dims = self._dims[usage.spec.name]
@@ -159,7 +163,7 @@ class Axes:
         name = declared.lower() if isinstance(declared, str) else ""
         if names_batch(name):
             return Kind.BATCH
-        if self._cached and usage.role is not Role.CACHE and "encoder" not in spec.name + name:
+        if self.cached and usage.role is not Role.CACHE and "encoder" not in spec.name + name:
             last_of_mask = usage.role is Role.MASK and axis == len(dims) - 1
             if last_of_mask or "total" in name or ("past" in name and "+" in name):
                 return Kind.TOTAL

@@ -3,7 +3,6 @@
 import re
 from dataclasses import dataclass
 
-import numpy as np
 import onnx_ir as ir
 
 from jitcore.errors import InvalidValue
@@ -35,9 +34,6 @@ def names_time(dim: Dim) -> bool:
 def split(feed: Feed, inputs: list[Input], model: ir.Model) -> Split:
     """Cut a feed into modest batches. Inputs that have no batch axis go into each."""
     fed = [spec for spec in inputs if spec.name in feed]
-    arrays = [value for value in feed.values() if isinstance(value, np.ndarray)]
-    if arrays and not any(array.size for array in arrays):
-        raise InvalidValue("the samples are empty; give at least one")
     axes = _named_axes(fed, feed) or _leading_axes(fed, feed, model)
     if not axes:
         return Split([feed], feed, _fixed_batch(fed))
@@ -68,6 +64,8 @@ def _named_axes(fed: list[Input], feed: Feed) -> dict[str, int]:
     (name,) = names
     axes = {spec.name: spec.dims.index(name) for spec in fed if spec.dims and name in spec.dims}
     counts = {key: feed[key].shape[axis] for key, axis in axes.items()}
+    if not any(counts.values()):
+        return {}
     if len(set(counts.values()) - {1}) > 1 or 0 in counts.values():
         raise InvalidValue(f"the inputs have different numbers of samples along {name!r}: {counts}")
     return axes

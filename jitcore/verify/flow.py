@@ -15,6 +15,10 @@ _QUANTIZERS = frozenset(
     | {"QAttention"}
 )
 _DECISIONS = frozenset({"ArgMax", "ArgMin", "TopK", "NonMaxSuppression", "Hardmax"})
+_ARRANGERS = frozenset(
+    {"Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Concat"}
+    | {"Slice", "Split", "Gather", "GatherElements", "TopK", "ReduceMax"}
+)
 
 # The inputs whose values, not only their shapes, decide the shape of a node's result.
 _SIZING_SLOTS = {
@@ -39,6 +43,7 @@ class Flow:
             self.nodes += function.all_nodes()
         # Between a call and its function: the same value under another name.
         self.aliases: dict[ir.Value, list[ir.Value]] = defaultdict(list)
+        self.arguments: dict[ir.Value, ir.Value] = {}  # the way back, by one of the calls
         # Between a node and its subgraphs.
         self._links: dict[ir.Value, list[ir.Value]] = defaultdict(list)
         self._loop_conditions: list[tuple[ir.Value, ir.Node]] = []
@@ -79,6 +84,15 @@ class Flow:
     def ranked_outputs(self) -> frozenset[str]:
         """The outputs that follow a choice among scores, which a near-tie can turn."""
         return self._outputs_after(self._varying_results(_DECISIONS), via_shapes=False)
+
+    @cached_property
+    def sigmoid_outputs(self) -> frozenset[str]:
+        """The outputs that hold the results of a Sigmoid as they are."""
+        reached = set(_results(node for node in self.nodes if node.op_type == "Sigmoid"))
+        for node in self.nodes:
+            if node.op_type in _ARRANGERS and not reached.isdisjoint(node.inputs):
+                reached.update(node.outputs)
+        return frozenset(v.name or "" for v in self.model.graph.outputs if v in reached)
 
     def outputs_computed_in(self, dtype: ir.DataType) -> frozenset[str]:
         """Return the outputs that follow arithmetic in `dtype`. Storage in it does not count."""
@@ -126,6 +140,7 @@ class Flow:
             for source, target in pairs:
                 if source is not None:
                     self.aliases[source].append(target)
+                    self.arguments[target] = source
         for attribute in node.attributes.values():
             if attribute.type != ir.AttributeType.GRAPH or attribute.is_ref():
                 continue

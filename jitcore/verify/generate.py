@@ -119,8 +119,8 @@ class Search:
             flipped = recipe.flags ^ ((1 << self._flags) - 1)
             recipes += [replace(recipe, optionals=not recipe.optionals)]
             recipes += [replace(recipe, flags=flipped)]
-        plans = {}
-        for fallback in plan.fallbacks():
+        plans: dict[object, tuple[Plan, dict[str, int]]] = {}
+        for fallback in plan.fallbacks(self._axes(plan.rank).cached):
             axes = self._axes(fallback.rank)
             sizes = axes.sizes(fallback)
             plans.setdefault(tuple(axes.layout(sizes, fallback).shapes.values()), (fallback, sizes))

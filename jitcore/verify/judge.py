@@ -1,5 +1,6 @@
 """Running the result on the original's trials, and deciding whether it may be written."""
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -127,6 +128,10 @@ class Judge:
                 raise _differs(trial, name, "it turned NaN or infinite")
             if name in trial.clearly_random and not got[name].count_changes(again[name]):
                 raise _differs(trial, name, "it was random, and is now the same on every run")
+        for name, other in itertools.combinations(sorted(trial.clearly_random), 2):
+            apart = trial.expected[name].count_changes(trial.expected[other])
+            if apart and not any(run[name].count_changes(run[other]) for run in (got, again)):
+                raise _differs(trial, name, f"it now shares its random draws with {other!r}")
 
     def _allow_for_amplified_rounding(
         self, trials: Sequence[Trial], answers: Answers, limits: dict[str, Tolerance]

@@ -116,6 +116,9 @@ def _fit(given: Sequence[Mapping[str, Any]], model: ir.Model, fixed: Shapes) -> 
         whole += _feeds(item, [spec for spec in inputs if item.get(spec.name) is not None])
         if unset := [spec.name for spec in inputs if spec.required and item[spec.name] is None]:
             raise InvalidValue(f"the sample for {unset[0]!r} is None; give an array")
+    values = [value for feed in whole for value in feed.values()]
+    if values and all(isinstance(value, np.ndarray) and not value.size for value in values):
+        raise InvalidValue("the samples are empty; give at least one")
     splits = [split(feed, inputs, model) for feed in whole]
     batches = tuple(batch for part in splits for batch in part.batches)
     return Samples(batches, tuple(whole), splits[0].first, sum(part.count for part in splits))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -14,12 +15,16 @@ from jitcore.verify.outputs import Flat, Tally, distance, widened
 RELATIVE = {"float64": 1e-9, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
 _NARROWER_FLOATS = 0.25
 _QUANTIZED = 1e-2
+# onnxruntime's Sigmoid is exact to the last bits of 1, however small its result.
+_SIGMOID_ERROR = 2.0**-22
 
 # A result may differ by this many times what rounding does to the original itself.
 _NOISE_FACTOR = 4
 _SAMPLE = 1 << 16
 _FEW = 64
 _MASK_VALUE = 1e30
+
+_finfo: Any = ml_dtypes.finfo  # unlike NumPy's, it knows bfloat16
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,7 @@ class Tolerance:
     typical: float = 0.0  # for outputs too small to have a typical magnitude of their own
     quantized: bool = False
     ranked: bool = False
+    absolute: float = 0.0
 
     @property
     def gross(self) -> float:
@@ -64,7 +70,8 @@ class Tolerances:
         small = [example.values.ravel() for example in floats if example.values.size < _FEW]
         typical = _typical(np.abs(widened(np.concatenate(small)))) if small else 0.0
         ranked = name in self._flow.ranked_outputs
-        return Tolerance(max(limits, default=0.0), typical, quantized, ranked)
+        absolute = _SIGMOID_ERROR if name in self._flow.sigmoid_outputs else 0.0
+        return Tolerance(max(limits, default=0.0), typical, quantized, ranked, absolute)
 
 
 def fault(
@@ -108,7 +115,7 @@ def nudged(feed: Feed, seed: int) -> Feed | None:
     changes = {}
     for name, value in feed.items():
         if isinstance(value, np.ndarray) and is_float(value.dtype):
-            size = float(ml_dtypes.finfo(value.dtype).eps) * (16 if value.itemsize >= 4 else 1)
+            size = float(_finfo(value.dtype).eps) * (16 if value.itemsize >= 4 else 1)
             wide = value.astype(np.float64)
             moved = wide * (1 + size * rng.uniform(-1, 1, value.shape))
             if (inexact := wide != np.round(wide)).any():
@@ -117,14 +124,12 @@ def nudged(feed: Feed, seed: int) -> Feed | None:
 
 
 def _allowed(want: Flat, tolerance: Tolerance, noise: np.ndarray) -> np.ndarray:
-    size = np.abs(widened(want.values))
+    size: np.ndarray = np.abs(widened(want.values))
     if want.finite_share < 1:
         size[~np.isfinite(size)] = 0
     # An element near zero is a difference of larger numbers, and carries their rounding.
     typical = max(_typical(size), tolerance.typical if size.size < _FEW else 0)
-    info = ml_dtypes.finfo(want.values.dtype)
-    # Sigmoid and its kin are exact to a last bit of 1, however small their result.
-    floor = float(info.eps) * min(float(size.max()), 1) + float(info.smallest_subnormal)
+    floor = tolerance.absolute + float(_finfo(want.values.dtype).smallest_subnormal)
     spread = _sample(noise)
     spread = spread[np.isfinite(spread)]
     amplified = _NOISE_FACTOR * float(np.quantile(spread, 0.9)) if spread.size else 0
@@ -154,7 +159,10 @@ def _by_a_step(want: Flat, got: Flat, wrong: np.ndarray) -> bool:
     a, b = want.values.astype(np.float64), got.values[wrong].astype(np.float64)
     if not want.is_float:
         return want.values.itemsize <= 2 and bool(np.abs(a[wrong] - b).max() <= 2)
-    return bool(np.abs(a[wrong] - b).max() <= 2 * np.abs(a).max() / 127)
+    levels = np.unique(_sample(a))
+    # A dequantized output shows its own step, which is larger when it leaves its range unused.
+    own_step = np.diff(levels).min() if 2 < levels.size <= 256 else 0
+    return bool(np.abs(a[wrong] - b).max() <= 2 * max(own_step, np.abs(a).max() / 127))
 
 
 def _describe(want: Flat, got: Flat, gap: np.ndarray, count: int, tolerance: Tolerance) -> str:

@@ -22,6 +22,7 @@ _SHAPE_KEEPERS = frozenset(
 )
 _RECURRENT = ("LSTM", "GRU", "RNN")
 _MOST_WORDS = 1000
+_MOST_DECODING_STEPS = 32
 
 
 class Role(enum.Enum):
@@ -58,7 +59,7 @@ def study(inputs: list[Input], flow: Flow) -> list[Usage]:
         role = _role(spec, value, rows[spec.name], beside_tokens=spec.dims in token_dims)
         integer = spec.dtype is not None and spec.dtype.kind in "iu"
         sizing = integer and role is Role.PLAIN and flow.decides_sizes(value)
-        usages.append(Usage(spec, role, rows[spec.name], _axis_sizes(value), sizing))
+        usages.append(Usage(spec, role, rows[spec.name], _axis_sizes(value, flow), sizing))
     return usages
 
 
@@ -106,7 +107,9 @@ def _role(spec: Input, value: ir.Value, rows: int | None, beside_tokens: bool) -
 
 
 def _table_rows(start: ir.Value, flow: Flow) -> int | None:
-    limits = [rows for node, slot in _readers(start, flow) if (rows := _rows_indexed(node, slot))]
+    limits = [
+        rows for node, slot in _readers(start, flow) if (rows := _rows_indexed(node, slot, flow))
+    ]
     return min(limits, default=None)
 
 
@@ -126,17 +129,18 @@ def _readers(start: ir.Value, flow: Flow) -> Iterator[tuple[ir.Node, int]]:
         seen.update(following)
 
 
-def _rows_indexed(node: ir.Node, slot: int) -> int | None:
+def _rows_indexed(node: ir.Node, slot: int, flow: Flow) -> int | None:
     if node.op_type in ("Gather", "GatherElements", "GatherBlockQuantized") and slot == 1:
-        return _size(node.inputs[0], _integer(node, "axis", _integer(node, "gather_axis", 0)))
+        axis = _integer(node, "axis", _integer(node, "gather_axis", 0))
+        return _size(node.inputs[0], axis, flow)
     if node.op_type == "EmbedLayerNormalization" and slot in (0, 1):
-        return _size(node.inputs[2 + 2 * slot], 0)
+        return _size(node.inputs[2 + 2 * slot], 0, flow)
     if node.op_type == "OneHot" and slot == 0 and (depth := _constant(node.inputs[1])) is not None:
         return int(depth.numpy().item())
     return None
 
 
-def _axis_sizes(start: ir.Value) -> dict[int, int]:
+def _axis_sizes(start: ir.Value, flow: Flow) -> dict[int, int]:
     sizes: dict[int, int | None] = {}
     rank = 0 if start.shape is None else len(start.shape)
     seen = {start}
@@ -153,20 +157,22 @@ def _axis_sizes(start: ir.Value) -> dict[int, int]:
             elif node.op_type == "Transpose" and (perm := node.attributes.get("perm")) is not None:
                 if sorted(perm.value or ()) == list(range(rank)):
                     pending.append((result, [axes[axis] for axis in perm.value]))
-            elif node.op_type in ("Conv", "ConvInteger") and (channels := _size(weight, 1)):
+            elif node.op_type in ("Conv", "ConvInteger") and (channels := _size(weight, 1, flow)):
                 sizes[axes[1] if rank > 1 else 1] = channels * _integer(node, "group", 1)
             elif node.op_type in ("MatMul", "MatMulInteger"):
-                sizes[axes[-1] if rank else -1] = _size(weight, -2)
+                sizes[axes[-1] if rank else -1] = _size(weight, -2, flow)
             elif node.op_type in _RECURRENT:
-                sizes[axes[-1] if rank else -1] = _size(weight, -1)
+                sizes[axes[-1] if rank else -1] = _size(weight, -1, flow)
             elif node.op_type == "Gemm" and not _integer(node, "transA", 0):
-                sizes[axes[-1] if rank else -1] = _size(weight, _integer(node, "transB", 0))
+                sizes[axes[-1] if rank else -1] = _size(weight, _integer(node, "transB", 0), flow)
     return {axis: size for axis, size in sizes.items() if size}
 
 
-def _size(value: ir.Value | None, axis: int) -> int | None:
+def _size(value: ir.Value | None, axis: int, flow: Flow) -> int | None:
     """Return a weight's length along an axis, looking through the steps that decode it."""
-    while value is not None:
+    for _ in range(_MOST_DECODING_STEPS):
+        if value is None:
+            break
         tensor = _constant(value)
         shape = value.shape if tensor is None else tensor.shape
         if shape is not None and -len(shape) <= axis < len(shape):
@@ -174,9 +180,8 @@ def _size(value: ir.Value | None, axis: int) -> int | None:
             if isinstance(size, int) and size > 0:
                 return size
         node = value.producer()
-        if node is None or node.op_type not in ("Identity", "Cast", "DequantizeLinear", "Mul"):
-            break
-        value = node.inputs[0]
+        decodes = node and node.op_type in ("Identity", "Cast", "DequantizeLinear", "Mul")
+        value = node.inputs[0] if node and decodes else flow.arguments.get(value)
     return None
 
 

@@ -1,0 +1,153 @@
+import numpy as np
+import onnx_ir as ir
+import pytest
+
+from jitcore.errors import VerificationError
+from jitcore.runtime import Session
+from jitcore.verify import read_samples
+from tests.verify.models import build, check, rand
+
+
+def scaled(gain, type_name="float"):
+    text = f"({type_name}[N,{len(gain)}] x) => ({type_name}[N,?] y) {{ y = Mul(x, gain) }}"
+    return build(text, gain=gain)
+
+
+@pytest.mark.parametrize(
+    ("type_name", "dtype", "passes", "fails"),
+    [("double", "f8", 1e-11, 1e-8), ("float", "f4", 1e-5, 1e-3), ("float16", "f2", 2e-3, 0.1)],
+)
+def test_each_type_has_its_tolerance(type_name, dtype, passes, fails):
+    model, near, far = (scaled(np.full(64, 1 + e, dtype), type_name) for e in (0, passes, fails))
+    assert check(model, near).rel_l2 == pytest.approx(passes, rel=0.1)
+    with pytest.raises(VerificationError, match=r"'y' differs on generated set 1 .* by up to"):
+        check(model, far)
+
+
+@pytest.mark.parametrize("size", [1e-20, 1, 1e20])
+def test_one_wrong_column_shows_at_any_scale_and_beside_huge_ones(size):
+    gain = np.full(5000, size, np.float32)
+    gain[:50] *= 1e9
+    wrong = gain.copy()
+    wrong[4321] *= 1.01
+    with pytest.raises(VerificationError, match="4321"):
+        check(scaled(gain), scaled(wrong))
+
+
+def test_weights_stored_as_float16_do_not_loosen_the_tolerance():
+    text = "(float[N,8] x) => (float[N,8] y) { w = Cast<to=1>(h) p = MatMul(x, w) y = Mul(p, k) }"
+    half = rand(8, 8).astype(np.float16)
+    with pytest.raises(VerificationError):
+        check(*(build(text, h=half, k=np.float32(k)) for k in (1, 1.002)))
+
+
+def test_float16_arithmetic_inside_a_float32_model_does():
+    text = """(float[N,64] x) => (float[N,64] y) {
+        h = Cast<to = 10>(x)
+        p = Mul(h, k)
+        y = Cast<to = 1>(p)
+    }"""
+    assert check(*(build(text, k=np.float16(k)) for k in (1, 1.001))).rel_l2 > 5e-4
+
+
+def test_a_fault_beyond_a_clipping_bound_shows():
+    text = "(float[N,8] x) => (float[N,8] y) <float low = {{0}}, float high = {{6}}> {{ y = {} }}"
+    with pytest.raises(VerificationError):
+        check(build(text.format("Clip(x, low, high)")), build(text.format("Relu(x)")))
+
+
+def regrouped(tail, output, b):
+    """Two models that differ in rounding alone: (x a) b and x (a b)."""
+    a, head = rand(32, 32, seed=1), f"(float[256,32] x) => ({output})"
+    return (
+        build(f"{head} {{ h = MatMul(x, a) s = MatMul(h, b) {tail} }}", a=a, b=b),
+        build(f"{head} {{ s = MatMul(x, ab) {tail} }}", ab=a @ b),
+    )
+
+
+def test_amplified_rounding_is_no_fault():
+    tail = "k = Constant<value_float = 100.0>() t = Mul(s, k) y = Sin(t)"
+    record = check(*regrouped(tail, "float[256,8] y", rand(32, 8)))
+    assert record.rel_l2 > 1e-4
+    assert "sensitive to rounding" in record.notes[0]
+
+
+def test_tiny_sigmoid_results_have_an_absolute_error():
+    text = """(int64[N] i) => (float[N,64] y) { s = Gather(logits, i) y = Sigmoid(s) }"""
+    logits = rand(50, 64) - 13
+    assert check(*(build(text, logits=logits * np.float32(k)) for k in (1, 1 + 2e-7))).verified
+    with pytest.raises(VerificationError):
+        check(build(text, logits=logits), build(text, logits=logits + 1))
+
+
+def test_an_argmax_near_tie_is_no_fault_but_another_winner_is():
+    b = rand(32, 8)
+    b[:, 1] = np.nextafter(b[:, 0], np.float32(9))
+    tail, output = "y = ArgMax<axis = 1>(s)", "int64[256,1] y"
+    model, other = regrouped(tail, output, b)
+    assert check(model, other).outputs["y"]["mismatch"] > 0
+    with pytest.raises(VerificationError):
+        check(model, regrouped(tail, output, b[:, ::-1])[1])
+    b = rand(32, 8)
+    with pytest.raises(VerificationError):
+        check(regrouped(tail, output, b)[0], regrouped(tail, output, b + np.eye(32, 8, 0, "f"))[1])
+
+
+def test_quantized_activations_may_flip_a_step_but_not_vanish():
+    text = """(float[256,32] x) => (float[256,32] y) <float step = {{0.1}}, int8 zero = {{0}}> {{
+        s = Mul(x, k)
+        {}
+    }}"""
+    pair = text.format("q = QuantizeLinear(s, step, zero) y = DequantizeLinear(q, step, zero)")
+    model = build(pair, k=np.float32(1))
+    assert check(model, build(pair, k=np.float32(1.00005))).max_abs_error == pytest.approx(
+        0.1, 1e-3
+    )
+    with pytest.raises(VerificationError):
+        check(model, build(text.format("y = Identity(s)"), k=np.float32(1)))
+
+
+def test_nan_and_infinity_stay_where_they_are():
+    text = "(float[4] x) => (float[4] y) { y = Add(x, w) }"
+    model = build(text, w=np.float32([np.nan, np.inf, 1, 2]))
+    assert check(model).verified
+    for w in ([0, np.inf, 1, 2], [np.nan, -np.inf, 1, 2], [np.nan, np.nan, 1, 2]):
+        with pytest.raises(VerificationError, match="NaN or infinity"):
+            check(model, build(text, w=np.float32(w)))
+
+
+class TestBlame:
+    """onnxruntime's optimizer is made wrong for one of the models, by swapping in another."""
+
+    TEXT = "(float[N] x) => (float[N] y) {{ {} }}"
+    original = build(TEXT.format("y = Neg(x)"))
+    sound = build(TEXT.format("a = Neg(x) y = Identity(a)"))
+    wrong = build(TEXT.format("y = Abs(x)"))
+
+    @pytest.fixture
+    def miscompile(self, monkeypatch):
+        load, victims = Session.__init__, []
+
+        def swapping(session, source, *, optimize=True):
+            hit = optimize and any(source == victim.SerializeToString() for victim in victims)
+            load(session, self.wrong.SerializeToString() if hit else source, optimize=optimize)
+
+        monkeypatch.setattr(Session, "__init__", swapping)
+        return victims.extend
+
+    def test_a_sound_result_passes_when_the_original_is_miscompiled(self, miscompile):
+        miscompile([self.original])
+        assert check(self.original, self.sound).rel_l2 == 0
+        miscompile([self.sound])
+        assert "optimizations break the original" in check(self.original, self.sound).notes[0]
+
+    def test_a_result_with_the_same_fault_as_the_optimizer_fails(self, miscompile):
+        miscompile([self.original])
+        with pytest.raises(VerificationError):
+            check(self.original, self.wrong)
+
+    def test_a_result_that_alone_is_miscompiled_fails(self, miscompile):
+        miscompile([self.sound])
+        samples = read_samples({"x": rand(9)}, ir.from_proto(self.original))
+        with pytest.raises(VerificationError, match=r"on the samples .* optimizations on"):
+            check(self.original, self.sound, samples=samples)
