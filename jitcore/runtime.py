@@ -56,10 +56,19 @@ def max_opset() -> int | None:
 
 
 class Session:
-    """A model loaded on the CPU provider. `optimize` switches onnxruntime's own graph rewrites."""
+    """A model loaded on the CPU provider.
+
+    `optimize` switches onnxruntime's own graph rewrites. `weights` replaces initializers of the
+    main graph by arrays of the same shape and NumPy type.
+    """
 
     def __init__(
-        self, model: bytes | Path, *, optimize: bool = True, threads: int | None = None
+        self,
+        model: bytes | Path,
+        *,
+        optimize: bool = True,
+        threads: int | None = None,
+        weights: Mapping[str, np.ndarray] | None = None,
     ) -> None:
         ort = _onnxruntime()
         options = ort.SessionOptions()
@@ -74,6 +83,13 @@ class Session:
         options.add_session_config_entry("session.load_model_format", "ONNX")
         source = model if isinstance(model, bytes) else os.fspath(model)
         try:
+            # onnxruntime borrows their memory for as long as the session lives.
+            self._weights = {
+                name: ort.OrtValue.ortvalue_from_numpy(np.require(array, requirements="C"))
+                for name, array in (weights or {}).items()
+            }
+            for name, value in self._weights.items():
+                options.add_initializer(name, value)
             # The fallback would retry on the same provider, and prints to stdout.
             self._session = ort.InferenceSession(
                 source, options, ["CPUExecutionProvider"], enable_fallback=False

@@ -56,6 +56,12 @@ def test_ml_dtypes_go_in_and_come_out(name, code, dtype, shape):
     np.testing.assert_array_equal(result["wide"], values, strict=True)
 
 
+def test_weights_can_be_replaced():
+    source = model("(float[2] x) => (float[2] y) <float[2] w = {1, 2}> { y = Add(x, w) }")
+    session = Session(source, weights={"w": np.float32([5, 0, 6])[::2]})
+    assert session.run({"x": np.float32([1, 1])})["y"].tolist() == [6, 7]
+
+
 RESHAPE = "(float[N] x) => (float[2] y) <int64[1] s = {2}> { y = Reshape(x, s) }"
 
 

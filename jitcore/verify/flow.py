@@ -14,7 +14,6 @@ _QUANTIZERS = frozenset(
     {"QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"}
     | {"QAttention"}
 )
-_DECISIONS = frozenset({"ArgMax", "ArgMin", "TopK", "NonMaxSuppression", "Hardmax"})
 _ARRANGERS = frozenset(
     {"Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Concat"}
     | {"Slice", "Split", "Gather", "GatherElements", "TopK", "ReduceMax"}
@@ -78,12 +77,8 @@ class Flow:
     @cached_property
     def quantized_outputs(self) -> frozenset[str]:
         """The outputs that follow the quantization of an activation."""
-        return self._outputs_after(self._varying_results(_QUANTIZERS), via_shapes=False)
-
-    @cached_property
-    def ranked_outputs(self) -> frozenset[str]:
-        """The outputs that follow a choice among scores, which a near-tie can turn."""
-        return self._outputs_after(self._varying_results(_DECISIONS), via_shapes=False)
+        quantized = _results(node for node in self.nodes if node.op_type in _QUANTIZERS)
+        return self._outputs_after(self._varying.intersection(quantized), via_shapes=False)
 
     @cached_property
     def sigmoid_outputs(self) -> frozenset[str]:
@@ -114,9 +109,6 @@ class Flow:
         old = self.model.ir_version < 4  # lists its weights as inputs
         fed = [value for value in self.model.graph.inputs if not (old and value.is_initializer())]
         return self.downstream([*fed, *_results(filter(_draws, self.nodes))], via_shapes=False)
-
-    def _varying_results(self, operators: frozenset[str]) -> set[ir.Value]:
-        return self._varying.intersection(_results(n for n in self.nodes if n.op_type in operators))
 
     def _sized_by(self, values: set[ir.Value]) -> Iterator[ir.Node]:
         for value in values:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,19 +10,22 @@ import numpy as np
 from jitcore.errors import VerificationError
 from jitcore.runtime import OUT_OF_MEMORY, RunError, Session
 from jitcore.verify.flow import Flow
+from jitcore.verify.nudge import nudged_feed, nudged_weights
 from jitcore.verify.outputs import Flat, Tally, padded
-from jitcore.verify.tolerance import Tolerance, Tolerances, fault, nudged
+from jitcore.verify.tolerance import Tolerance, Tolerances, fault
 from jitcore.verify.trial import Trial, Unverifiable, answer
 
 MORE_MEMORY = "free some memory, or give fewer or smaller samples with --data"
 
-_MOST_NUDGES, _FEWEST_NUDGES, _NUDGE_BYTES = 8, 2, 128 << 20
+_NUDGES = 4
 _ORT_BLAMED = (
     "onnxruntime's own graph optimizations break the original, so both models were compared "
     "with them off."
 )
 
 Answers = dict[Trial, dict[str, Flat]]
+# By trial and output: what the original gave under other rounding.
+Echoes = dict[tuple[Trial, str], list[Flat]]
 
 
 class _DoesNotRun(VerificationError):
@@ -137,23 +140,44 @@ class Judge:
         self, trials: Sequence[Trial], answers: Answers, limits: dict[str, Tolerance]
     ) -> None:
         """Hold the result to what rounding does to the original itself."""
-        optimized = self._optimized_original(trials)
-        session = open_original(self._original, optimize=False)
-        for trial in trials:
-            nudges = _nudged_answers(session, trial)
+        echoes: Echoes = {
+            (trial, name): []
+            for trial in trials
+            for name, want in _comparable(trial)
+            if fault(want, answers[trial][name], limits[name])
+        }
+        self.notes += [
+            f"Output {name!r} is sensitive to rounding: it differs by more than the usual "
+            "tolerance, but no more than rounding explains."
+            for _, name in echoes
+        ]
+        for trial, outputs in self._optimized_original(trials).items():
             for name, want in _comparable(trial):
-                got, limit = answers[trial][name], limits[name]
-                if fault(want, got, limit) is None:
-                    continue
-                echoes = [outputs[name] for outputs in nudges]
-                if optimized and limit.explains(want, optimized[trial][name]):
-                    echoes.append(optimized[trial][name])
-                if detail := fault(want, got, limit, echoes, blind=not nudges):
-                    raise _differs(trial, name, detail)
-                self.notes.append(
-                    f"Output {name!r} is sensitive to rounding: it differs by more than the usual "
-                    "tolerance, but no more than rounding explains."
+                if (trial, name) in echoes and limits[name].explains(want, outputs[name]):
+                    echoes[trial, name].append(outputs[name])
+        self._require_rounding(echoes, answers, limits)
+
+    def _require_rounding(
+        self, echoes: Echoes, answers: Answers, limits: dict[str, Tolerance], context: str = ""
+    ) -> None:
+        """Nudge the original until its echoes explain every difference, or give up and raise."""
+        for attempt in itertools.count():
+            faults = {
+                (trial, name): detail
+                for (trial, name), heard in echoes.items()
+                if (
+                    detail := fault(trial.expected[name], answers[trial][name], limits[name], heard)
                 )
+            }
+            if not faults:
+                return
+            echoes = {key: echoes[key] for key in faults}
+            if attempt == _NUDGES:
+                (trial, name), detail = next(iter(faults.items()))
+                raise _differs(trial, name, context + detail)
+            nudged = self._nudged_original({trial for trial, _ in faults}, attempt)
+            for (trial, name), heard in echoes.items():
+                heard += [nudged[trial][name]] if nudged else []
 
     def _blame_optimizations(
         self, fast: Answers, plain: Answers, limits: dict[str, Tolerance]
@@ -175,15 +199,23 @@ class Judge:
         if not suspects:
             return
         optimized = self._optimized_original(list(dict.fromkeys(trial for trial, _ in suspects)))
-        session = open_original(self._original, optimize=False)
+        echoes: Echoes = {}
         for trial, name in suspects:
             want, limit = trial.expected[name], limits[name]
             if not optimized or fault(want, optimized[trial][name], limit):
                 self.notes.append(_ORT_BLAMED)
-                continue
-            echoes = [outputs[name] for outputs in _nudged_answers(session, trial)]
-            if detail := fault(want, fast[trial][name], limit, echoes):
-                raise _differs(trial, name, f"with onnxruntime's optimizations on, {detail}")
+            else:
+                echoes[trial, name] = []
+        self._require_rounding(echoes, fast, limits, "with onnxruntime's optimizations on, ")
+
+    def _nudged_original(self, trials: Iterable[Trial], attempt: int) -> Answers:
+        """Return the original's answers with weights and inputs nudged; none if it fails."""
+        weights = nudged_weights(self._flow.model, attempt)
+        try:
+            session = Session(self._original, optimize=False, weights=weights)
+            return {trial: answer(session, nudged_feed(trial.feed, attempt)) for trial in trials}
+        except RunError:
+            return {}
 
     def _optimized_original(self, trials: Sequence[Trial]) -> Answers:
         """Return the original's answers with onnxruntime's optimizations on; none if it fails."""
@@ -209,19 +241,6 @@ def open_original(original: bytes | Path, *, optimize: bool) -> Session:
         if "opset" in cause.lower() or "IR version" in cause:
             remedy = f"upgrade onnxruntime, or {remedy}"
         raise Unverifiable(f"onnxruntime cannot load the original: {cause}", remedy) from error
-
-
-def _nudged_answers(session: Session, trial: Trial) -> list[dict[str, Flat]]:
-    answers = []
-    affordable = _NUDGE_BYTES // max(trial.nbytes, 1)
-    for seed in range(min(max(affordable, _FEWEST_NUDGES), _MOST_NUDGES)):
-        if (feed := nudged(trial.feed, seed)) is None:
-            break
-        try:
-            answers.append(answer(session, feed))
-        except RunError:
-            break
-    return answers
 
 
 def _comparable(trial: Trial) -> list[tuple[str, Flat]]:

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from jitcore.verify.flow import Flow
-from jitcore.verify.interface import Feed, bracketed, is_float
+from jitcore.verify.interface import bracketed
 from jitcore.verify.outputs import Flat, Tally, distance, widened
 
 RELATIVE = {"float64": 1e-9, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
@@ -24,7 +24,7 @@ _SAMPLE = 1 << 16
 _FEW = 64
 _MASK_VALUE = 1e30
 
-_finfo: Any = ml_dtypes.finfo  # unlike NumPy's, it knows bfloat16
+finfo: Any = ml_dtypes.finfo  # unlike NumPy's, it knows bfloat16
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,6 @@ class Tolerance:
     relative: float
     typical: float = 0.0  # for outputs too small to have a typical magnitude of their own
     quantized: bool = False
-    ranked: bool = False
     absolute: float = 0.0
 
     @property
@@ -69,18 +68,14 @@ class Tolerances:
             limits.append(_QUANTIZED)
         small = [example.values.ravel() for example in floats if example.values.size < _FEW]
         typical = _typical(np.abs(widened(np.concatenate(small)))) if small else 0.0
-        ranked = name in self._flow.ranked_outputs
         absolute = _SIGMOID_ERROR if name in self._flow.sigmoid_outputs else 0.0
-        return Tolerance(max(limits, default=0.0), typical, quantized, ranked, absolute)
+        return Tolerance(max(limits, default=0.0), typical, quantized, absolute)
 
 
-def fault(
-    want: Flat, got: Flat, tolerance: Tolerance, echoes: Sequence[Flat] = (), blind: bool = False
-) -> str | None:
+def fault(want: Flat, got: Flat, tolerance: Tolerance, echoes: Sequence[Flat] = ()) -> str | None:
     """Describe how `got` differs from `want` by more than rounding, or return None.
 
     `echoes` are the original's answers under other rounding, and show how much it amplifies that.
-    `blind` says that its inputs could not be nudged, so that near-ties may not show in them.
     """
     if want.form != got.form:
         if want.kind == got.kind and any(echo.form != want.form for echo in echoes):
@@ -101,26 +96,9 @@ def fault(
     turned = np.count_nonzero(noise > allowed)
     if count <= _NOISE_FACTOR * turned and worst <= _NOISE_FACTOR * float(noise.max()):
         return None
-    if blind and tolerance.ranked and not want.is_float:
-        if count <= gap.size * min(10 * tolerance.relative, 0.02):
-            return None
-    elif tolerance.quantized and count <= max(gap.size // 100, 1) and _by_a_step(want, got, wrong):
+    if tolerance.quantized and count <= max(gap.size // 100, 1) and _by_a_step(want, got, wrong):
         return None
     return _describe(want, got, np.where(wrong, gap, 0), count, tolerance)
-
-
-def nudged(feed: Feed, seed: int) -> Feed | None:
-    """Move float inputs in their last bits; None without any. Whole numbers are exact, and stay."""
-    rng = np.random.default_rng(seed)
-    changes = {}
-    for name, value in feed.items():
-        if isinstance(value, np.ndarray) and is_float(value.dtype):
-            size = float(_finfo(value.dtype).eps) * (16 if value.itemsize >= 4 else 1)
-            wide = value.astype(np.float64)
-            moved = wide * (1 + size * rng.uniform(-1, 1, value.shape))
-            if (inexact := wide != np.round(wide)).any():
-                changes[name] = np.where(inexact, moved, wide).astype(value.dtype)
-    return feed | changes if changes else None
 
 
 def _allowed(want: Flat, tolerance: Tolerance, noise: np.ndarray) -> np.ndarray:
@@ -129,7 +107,7 @@ def _allowed(want: Flat, tolerance: Tolerance, noise: np.ndarray) -> np.ndarray:
         size[~np.isfinite(size)] = 0
     # An element near zero is a difference of larger numbers, and carries their rounding.
     typical = max(_typical(size), tolerance.typical if size.size < _FEW else 0)
-    floor = tolerance.absolute + float(_finfo(want.values.dtype).smallest_subnormal)
+    floor = tolerance.absolute + float(finfo(want.values.dtype).smallest_subnormal)
     spread = _sample(noise)
     spread = spread[np.isfinite(spread)]
     amplified = _NOISE_FACTOR * float(np.quantile(spread, 0.9)) if spread.size else 0

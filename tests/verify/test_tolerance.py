@@ -93,6 +93,17 @@ def test_an_argmax_near_tie_is_no_fault_but_another_winner_is():
         check(regrouped(tail, output, b)[0], regrouped(tail, output, b + np.eye(32, 8, 0, "f"))[1])
 
 
+def test_near_ties_behind_integer_inputs_are_no_fault_either():
+    text = "(int64[512] i) => (int64[512,1] y) {{ e = Gather(t, i) {} y = ArgMax<axis = 1>(s) }}"
+    t, a, b = rand(999, 32), rand(32, 32, seed=1), rand(32, 8)
+    b[:, 1] = np.nextafter(b[:, 0], np.float32(9))
+    model = build(text.format("h = MatMul(e, a) s = MatMul(h, b)"), t=t, a=a, b=b)
+    merged = text.format("s = MatMul(e, ab)")
+    assert check(model, build(merged, t=t, ab=a @ b)).outputs["y"]["mismatch"] > 0
+    with pytest.raises(VerificationError):
+        check(model, build(merged, t=t, ab=a.T @ b))
+
+
 def test_quantized_activations_may_flip_a_step_but_not_vanish():
     text = """(float[256,32] x) => (float[256,32] y) <float step = {{0.1}}, int8 zero = {{0}}> {{
         s = Mul(x, k)
@@ -128,7 +139,7 @@ class TestBlame:
     def miscompile(self, monkeypatch):
         load, victims = Session.__init__, []
 
-        def swapping(session, source, *, optimize=True):
+        def swapping(session, source, *, optimize=True, weights=None):
             hit = optimize and any(source == victim.SerializeToString() for victim in victims)
             load(session, self.wrong.SerializeToString() if hit else source, optimize=optimize)
 
