@@ -55,6 +55,25 @@ def max_opset() -> int | None:
     return None if version() is None else _probe_max_opset()
 
 
+def runs(op_type: str, opset: int, element: str = "") -> bool:
+    """Whether the CPU provider has the standard operator, for `element` ("float") if one is given.
+
+    Without onnxruntime there is nothing to go by, and the answer is yes.
+    """
+    if version() is None:
+        return True
+    try:
+        schema = onnx.defs.get_schema(op_type, opset)
+    except onnx.defs.SchemaError:
+        return False
+    for (first, last), types in _kernels().get(op_type, ()):
+        # An open-ended kernel serves only the version that it was written for.
+        current = first == schema.since_version or first < schema.since_version <= last < 2**30
+        if current and (not element or f"tensor({element})" in types):
+            return True
+    return bool(schema.has_function or schema.has_context_dependent_function) and not element
+
+
 class Session:
     """A model loaded on the CPU provider.
 
@@ -137,6 +156,16 @@ def _onnxruntime() -> Any:
     except (ImportError, OSError) as error:
         raise RunError(f"onnxruntime cannot be imported: {_cause(error)}") from error
     return onnxruntime
+
+
+@functools.cache
+def _kernels() -> dict[str, list[tuple[tuple[int, int], set[str]]]]:
+    found: dict[str, list[tuple[tuple[int, int], set[str]]]] = {}
+    for kernel in _onnxruntime().capi._pybind_state.get_all_opkernel_def():
+        if kernel.provider == "CPUExecutionProvider" and not kernel.domain:
+            types = {name for names in kernel.type_constraints.values() for name in names}
+            found.setdefault(kernel.op_name, []).append((kernel.version_range, types))
+    return found
 
 
 @functools.cache
