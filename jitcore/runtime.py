@@ -63,7 +63,7 @@ def runs(op_type: str, opset: int, element: str = "") -> bool:
     if version() is None:
         return True
     try:
-        schema = onnx.defs.get_schema(op_type, opset)
+        schema: Any = onnx.defs.get_schema(op_type, opset)
     except onnx.defs.SchemaError:
         return False
     for (first, last), types in _kernels().get(op_type, ()):

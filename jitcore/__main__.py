@@ -1,0 +1,5 @@
+"""`python -m jitcore`."""
+
+from jitcore.cli import main
+
+main()

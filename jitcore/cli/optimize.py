@@ -1,0 +1,118 @@
+"""`jitcore optimize`."""
+
+import json
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import jitcore
+from jitcore.cli.terminal import errors_as_exit_codes, show_lines, show_pairs
+from jitcore.config import Config, layered, read_settings
+from jitcore.errors import InvalidValue
+
+
+def _option(panel: str, metavar: str | None, help: str, *names: str) -> Any:
+    return typer.Option(
+        *names,
+        metavar=metavar,
+        help=help,
+        rich_help_panel=panel,
+        show_default=False,
+        readable=False,
+    )
+
+
+_MAKE, _WEIGHTS, _CHECK = "What to make", "Compression", "Checking and reporting"
+
+
+def optimize(
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.", readable=False)],
+    output: Annotated[Path, _option(_MAKE, "OUT", "Where to write the result.", "-o", "--output")],
+    preset: Annotated[str | None, _option(_MAKE, "NAME", "cpu, gpu, mobile, edge or wasm.")] = None,
+    level: Annotated[
+        int | None, _option(_MAKE, "0..3", "How far to go; 2 by default.", "-O", "--level")
+    ] = None,
+    config: Annotated[Path | None, _option(_MAKE, "FILE", "Settings as JSON or TOML.")] = None,
+    skip: Annotated[list[str] | None, _option(_MAKE, "PASS", "Leave a pass out.")] = None,
+    opset: Annotated[int | None, _option(_MAKE, "N", "Raise the opset to N.")] = None,
+    input_shape: Annotated[
+        list[str] | None, _option(_MAKE, "NAME=1,3,224,224", "Fix the shape of an input.")
+    ] = None,
+    external_data: Annotated[
+        bool, _option(_MAKE, None, "Put the weights in a second file.", "--external-data")
+    ] = False,
+    weights: Annotated[str | None, _option(_WEIGHTS, "FORMAT", "Compress to int8 or int4.")] = None,
+    granularity: Annotated[
+        str | None, _option(_WEIGHTS, "KIND", "One scale per tensor, channel or block.")
+    ] = None,
+    block_size: Annotated[int | None, _option(_WEIGHTS, "N", "Weights that share a scale.")] = None,
+    exclude: Annotated[
+        list[str] | None, _option(_WEIGHTS, "GLOB", "Keep these tensors or nodes in float.")
+    ] = None,
+    data: Annotated[Path | None, _option(_CHECK, "SAMPLES", "Real inputs, as .npz.")] = None,
+    no_verify: Annotated[
+        bool, _option(_CHECK, None, "Do not run the result against the original.", "--no-verify")
+    ] = False,
+    benchmark: Annotated[bool, _option(_CHECK, None, "Time both models.", "--benchmark")] = False,
+    report: Annotated[Path | None, _option(_CHECK, "FILE.json", "Save the full report.")] = None,
+) -> None:
+    """Clean a model, compress its weights if asked, and verify the result."""
+    from jitcore.io.atomic import write_atomically
+    from jitcore.optimizer.summary import headlines, pass_table
+
+    with errors_as_exit_codes():
+        flags = {
+            "level": level,
+            "skip": skip,
+            "opset": opset,
+            "input_shapes": dict(map(_parse_shape, input_shape)) if input_shape else None,
+            "weights": weights,
+            "granularity": granularity,
+            "block_size": block_size,
+            "exclude": exclude,
+        }
+        settings = layered(
+            {} if preset is None else {"preset": preset},
+            read_settings(config) if config else {},
+            {name: value for name, value in flags.items() if value is not None},
+        )
+        _check_destinations(output, report, model, [data, config])
+        result = jitcore.optimize(
+            model,
+            output,
+            config=Config(**settings),
+            data=data,
+            verify=not no_verify,
+            benchmark=benchmark,
+            external_data=external_data or None,
+        )
+        show_pairs([("Wrote", str(output)), *headlines(result.report)])
+        show_lines(["", *pass_table(result.report.passes)])
+        if report is not None:
+            text = json.dumps(result.report.to_dict(), indent=2, allow_nan=False)
+            write_atomically(report, f"{text}\n".encode())
+
+
+def _parse_shape(text: str) -> tuple[str, list[int]]:
+    name, _, dims = text.rpartition("=")
+    sizes = re.split(r"\s*[,xX]\s*", dims.strip("[]() "))
+    if not name or not all(size.isdecimal() for size in sizes):
+        raise InvalidValue(f"--input-shape takes NAME=1,3,224,224, not {text!r}.")
+    return name, list(map(int, sizes))
+
+
+def _check_destinations(
+    output: Path, report: Path | None, model: Path, other_inputs: list[Path | None]
+) -> None:
+    """Refuse before the work, not after it. Only the model may be replaced by the output."""
+    inputs = {path.resolve() for path in other_inputs if path is not None}
+    if output.resolve() in inputs:
+        raise InvalidValue(f"The output {output} would overwrite an input. Choose another name.")
+    if report is None:
+        return
+    if report.suffix.lower() != ".json" or report.is_dir():
+        raise InvalidValue(f"--report takes a file name that ends in .json, not {report}.")
+    if report.resolve() in {*inputs, model.resolve(), output.resolve()}:
+        raise InvalidValue(f"The report {report} would overwrite another file of this run.")

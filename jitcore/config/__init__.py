@@ -1,0 +1,18 @@
+"""What to make: Config, its presets and the targets."""
+
+from jitcore.config.choices import choose
+from jitcore.config.files import read_settings
+from jitcore.config.presets import PRESETS
+from jitcore.config.settings import SWITCHES, Config, layered
+from jitcore.config.targets import TARGETS, Target
+
+__all__ = [
+    "PRESETS",
+    "SWITCHES",
+    "TARGETS",
+    "Config",
+    "Target",
+    "choose",
+    "layered",
+    "read_settings",
+]

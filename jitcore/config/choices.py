@@ -1,0 +1,23 @@
+"""Picking a name from a list, forgivingly."""
+
+import difflib
+from collections.abc import Iterable
+
+from jitcore.errors import InvalidValue
+
+
+def choose(what: str, given: object, choices: Iterable[str]) -> str:
+    """Return the choice that `given` spells, in any letter case, or suggest the nearest one."""
+    spellings = {_plain(choice): choice for choice in choices}
+    spelling = _plain(str(given))
+    if isinstance(given, str) and spelling in spellings:
+        return spellings[spelling]
+    near = difflib.get_close_matches(spelling, spellings, n=1)
+    hint = f" Did you mean {spellings[near[0]]!r}?" if near else ""
+    raise InvalidValue(
+        f"Unknown {what} {given!r}.{hint} Choose from: {', '.join(spellings.values())}."
+    )
+
+
+def _plain(name: str) -> str:
+    return name.strip().lower().replace("-", "_")

@@ -1,0 +1,231 @@
+"""The one place where a graph is changed, so that names, outputs and facts stay right."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from jitcore.graph.facts import Fact
+from jitcore.graph.inference import Inference
+from jitcore.graph.names import Names
+from jitcore.graph.nodes import (
+    Array,
+    home_of,
+    node_bytes,
+    opset_of,
+    reader_count,
+    subgraphs_of,
+    tensor_of,
+    walk,
+)
+from jitcore.graph.operators import schema
+
+Operand = ir.Value | np.ndarray | np.generic | None
+
+MAX_GROWTH = 1024
+"""The bytes that one fold may add, and only out of what earlier rewrites have saved."""
+
+_SHARED_BYTES = 256
+"""Equal new constants up to this size are stored once."""
+
+
+class Editor:
+    """Builds nodes in front of an anchor, and swaps them in for old ones."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self.model = model
+        self.names = Names(model.graph)
+        self.names.resolve_clashes(model.graph)
+        self.spare_bytes = 0
+        """Roughly how much the nodes removed so far outweigh the nodes added."""
+        self.created: list[ir.Node] = []
+        """The nodes built since the anchor was last moved."""
+        self._inference = Inference(model)
+        self._anchor: ir.Node | None = None
+        self._twins: set[ir.Node] = set()
+        self._new_constants: dict[ir.Value, ir.Value | None] = {}
+        self._shared: dict[tuple[object, ...], ir.Value] = {}
+
+    @property
+    def opset(self) -> int:
+        return opset_of(self.model)
+
+    def fact(self, value: ir.Value | None) -> Fact:
+        return Fact() if value is None else self._inference.fact(value)
+
+    # Building
+
+    def build_before(self, anchor: ir.Node) -> None:
+        """Go on with the same edit at another place."""
+        self._anchor = anchor
+
+    def move_to(self, anchor: ir.Node | None) -> None:
+        """Begin a new edit in front of `anchor`. What the last one left unused is removed."""
+        if self.created or self._new_constants:
+            self.discard_unused([out for node in reversed(self.created) for out in node.outputs])
+            self.discard_unused(self._new_constants)
+            for new, origin in self._new_constants.items():
+                if origin is not None and origin.graph is None and new.is_initializer():
+                    new.name, origin.name = origin.name, new.name
+            self.created, self._twins, self._new_constants = [], set(), {}
+        self._anchor = anchor
+
+    def constant(
+        self, data: Array | np.generic | ir.TensorProtocol, name: str | ir.Value | None = None
+    ) -> ir.Value:
+        """Build a constant. One made from the value `name` takes its name once that is gone."""
+        assert self._anchor is not None
+        tensor = _as_tensor(np.asarray(data)) if isinstance(data, np.ndarray | np.generic) else data
+        # In IR 3 an initializer must be an input too, which a subgraph cannot gain.
+        graph = self.model.graph if self.model.ir_version < 4 else home_of(self._anchor)
+        key = None
+        if tensor.dtype != ir.DataType.STRING and tensor.nbytes <= _SHARED_BYTES:
+            key = (graph, tensor.dtype, tensor.shape.numpy(), bytes(tensor.tobytes()))
+            if (twin := self._shared.get(key)) is not None and twin.is_initializer():
+                return twin
+        origin, stem = (name, name.name) if isinstance(name, ir.Value) else (None, name)
+        value = ir.Value(name=self.names.fresh(stem or "c"), const_value=tensor)
+        graph.register_initializer(value)
+        self._new_constants[value] = origin
+        if key is not None:
+            self._shared[key] = value
+        return value
+
+    def integers(self, values: Iterable[int]) -> ir.Value:
+        return self.constant(np.array(list(values), np.int64))
+
+    def op(self, op_type: str, *inputs: Operand, **attributes: Any) -> ir.Value:
+        """Build a standard operator with one output. Arrays among the inputs become constants."""
+        return self.node(op_type, inputs, attributes).outputs[0]
+
+    def node(
+        self,
+        op_type: str,
+        inputs: Sequence[Operand],
+        attributes: Mapping[str, Any],
+        outputs: int = 1,
+        domain: str = "",
+    ) -> ir.Node:
+        """Build a node. A list in `attributes` that this opset takes as an input is put there."""
+        values = [x if x is None or isinstance(x, ir.Value) else self.constant(x) for x in inputs]
+        held = {name: value for name, value in attributes.items() if value is not None}
+        if (definition := schema(op_type, self.opset)) is not None and not domain:
+            for index, formal in enumerate(definition.inputs):
+                if formal.name in held and formal.name not in definition.attributes:
+                    values += [None] * (index + 1 - len(values))
+                    values[index] = self.integers(held.pop(formal.name))
+        while values and values[-1] is None:
+            values.pop()
+        stem = op_type.lower()
+        node = ir.Node(
+            domain,
+            op_type,
+            values,
+            [_as_attribute(name, value) for name, value in held.items()],
+            outputs=[ir.Value(name=self.names.fresh(stem)) for _ in range(outputs)],
+            name=self.names.fresh(op_type),
+        )
+        return self.insert(node)
+
+    def insert(self, node: ir.Node) -> ir.Node:
+        assert self._anchor is not None
+        home_of(self._anchor).insert_before(self._anchor, node)
+        self.created.append(node)
+        self.spare_bytes -= node_bytes(node)
+        return node
+
+    def like(self, node: ir.Node, *inputs: Operand, **changes: Any) -> ir.Node:
+        """Build the same operator on other inputs. A change to None removes that attribute."""
+        attributes = {**node.attributes, **changes}
+        twin = self.node(node.op_type, inputs, attributes, len(node.outputs), node.domain)
+        twin.overload, twin.name, twin.doc_string = node.overload, node.name, node.doc_string
+        for old, new in zip(node.outputs, twin.outputs, strict=True):
+            if not old.name:
+                new.name = ""  # an optional output that was not asked for
+        self._twins.add(twin)
+        return twin
+
+    # Changing
+
+    def replace(self, node: ir.Node, replacements: Sequence[ir.Value | None]) -> None:
+        """Make the readers of the anchor's outputs read `replacements`, and remove what dies."""
+        for old, new in zip(node.outputs, replacements, strict=False):
+            if new is not None and reader_count(old):
+                self._redirect(old, new)
+        self.discard_unused(node.outputs)
+
+    def set_input(self, node: ir.Node, index: int, value: ir.Value | None) -> None:
+        old = node.inputs[index]
+        node.replace_input_with(index, value)
+        for output in node.outputs:
+            self._inference.forget(output)
+        self.discard_unused([old])
+
+    def can_bypass(self, old: ir.Value, new: ir.Value) -> bool:
+        """Whether `new` can stand for `old` without an Identity to carry an output's name."""
+        return not old.is_graph_output() or (
+            new.producer() is not None and new.graph is old.graph and not new.is_graph_output()
+        )
+
+    def finish(self) -> None:
+        """Leave the model valid. Editing may go on afterwards."""
+        self.move_to(None)
+        self.names.resolve_clashes(self.model.graph)
+
+    def discard_unused(self, values: Iterable[ir.Value | None]) -> None:
+        """Remove what makes these values if nothing reads them, and so on upstream."""
+        pending = list(values)
+        while pending:
+            value = pending.pop()
+            if value is None or reader_count(value) or value.graph is None:
+                continue
+            node = value.producer()
+            if node is None:
+                if tensor_of(value) is not None and value.name:
+                    del value.graph.initializers[value.name]
+                    self._inference.forget(value)
+            elif not any(map(reader_count, node.outputs)):
+                pending += self._remove(node)
+
+    def _remove(self, node: ir.Node) -> list[ir.Value | None]:
+        released: list[ir.Value | None] = []
+        self.spare_bytes += node_bytes(node)
+        for dying in [node, *(inner for graph in subgraphs_of(node) for inner in walk(graph))]:
+            released += dying.inputs
+            dying.resize_inputs(0)
+            for output in dying.outputs:
+                self._inference.forget(output)
+        home_of(node).remove(node)
+        return released
+
+    def _redirect(self, old: ir.Value, new: ir.Value) -> None:
+        if not self.can_bypass(old, new):
+            # Runtimes mishandle a subgraph's output that no node of that subgraph makes.
+            tensor = tensor_of(new)
+            is_fresh = tensor is not None and not reader_count(new) and new in self._new_constants
+            new = self.op("Constant", value=tensor) if is_fresh else self.op("Identity", new)
+        self._inference.forget(old)
+        maker, replaced = new.producer(), old.producer()
+        is_new = maker is not None and not reader_count(new) and maker in self.created
+        if old.is_graph_output() or is_new:
+            # Users find outputs, and exclude nodes, by these names.
+            new.name, new.doc_string = old.name, old.doc_string
+            new.type, new.shape = old.type, old.shape
+            new.metadata_props.update(old.metadata_props)
+            if is_new and maker and replaced and maker not in self._twins:
+                maker.name = replaced.name
+        old.replace_all_uses_with(new, replace_graph_outputs=True)
+
+
+def _as_tensor(array: Array) -> ir.TensorProtocol:
+    if array.dtype.kind not in "OSU":
+        return ir.Tensor(np.require(array, requirements="C"))
+    encoded = [item.encode() if isinstance(item, str) else item for item in array.ravel().tolist()]
+    return ir.StringTensor(np.array(encoded, object).reshape(array.shape))
+
+
+def _as_attribute(name: str, value: Any) -> ir.Attr:
+    if isinstance(value, list | tuple) and all(isinstance(item, int) for item in value):
+        return ir.AttrInt64s(name, value)  # an empty list has no type to go by
+    return ir.convenience.convert_attribute(name, value)

@@ -1,0 +1,166 @@
+"""Working out each value's Fact from the model's inputs and constants.
+
+Annotations on inner values are often stale, so no shape is ever read from one.
+"""
+
+from collections.abc import Iterator
+
+import onnx
+import onnx_ir as ir
+from onnx import helper
+
+from jitcore.graph import dims
+from jitcore.graph.contents import content_of
+from jitcore.graph.dims import Dim
+from jitcore.graph.evaluate import may_fold
+from jitcore.graph.facts import MAX_CONTENT, Fact, fact_of_tensor
+from jitcore.graph.nodes import axis_name, is_op, reads, subgraphs_of, tensor_of
+from jitcore.graph.operators import schema
+from jitcore.graph.shapes import SHAPE_RULES, Call, element_type
+
+_CANNOT_TELL = (ValueError, IndexError, TypeError, ArithmeticError)
+
+
+class Inference:
+    """Facts for one model, computed on demand and kept until an edit outdates them."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self._model = model
+        self._facts: dict[ir.Value, Fact] = {}
+
+    def fact(self, value: ir.Value) -> Fact:
+        pending = [value]  # a stack, as graphs are deeper than Python's recursion limit
+        while value not in self._facts:
+            current = pending[-1]
+            node = current.producer()
+            if current in self._facts:
+                pending.pop()
+            elif (tensor := tensor_of(current)) is not None:
+                self._facts[current] = fact_of_tensor(tensor)
+            elif node is None:
+                self._facts[current] = self._of_input(current)
+            elif missing := [item for item in _sources(node) if item not in self._facts]:
+                pending += missing
+            else:
+                self._facts.update(zip(node.outputs, self._of_outputs(node), strict=True))
+        return self._facts[value]
+
+    def forget(self, value: ir.Value) -> None:
+        """Drop the value's fact, and all that followed from it."""
+        pending = [value]
+        while pending:
+            current = pending.pop()
+            if self._facts.pop(current, None) is not None:
+                pending += [output for node in current.consumers() for output in node.outputs]
+
+    def _of_input(self, value: ir.Value) -> Fact:
+        # A loop's carried values may change shape from one turn to the next.
+        if value.graph is not self._model.graph or value.shape is None or not _dtype(value):
+            return Fact(_dtype(value))
+        shape: list[Dim] = []
+        for axis, dim in enumerate(value.shape):
+            if isinstance(dim, int) and dim >= 0:
+                shape.append(dim)
+            elif name := axis_name(dim):
+                shape.append(dims.symbol("named", name))
+            else:
+                shape.append(dims.symbol("axis", value, axis))
+        return Fact(_dtype(value), tuple(shape))
+
+    def _of_outputs(self, node: ir.Node) -> list[Fact]:
+        call = Call(node, [None if value is None else self._facts[value] for value in node.inputs])
+        if is_op(node, "If"):
+            facts = self._of_branches(call)
+        elif not node.domain and node.op_type in SHAPE_RULES and len(node.outputs) == 1:
+            facts = [_by_rule(call)]
+        elif subgraphs_of(node) or (is_op(node, "MaxPool") and "ceil_mode" in node.attributes):
+            facts = [Fact()] * len(node.outputs)
+        else:
+            facts = self._by_onnx(call)
+        # Runtimes check an annotation's element type, so that much of it can be believed.
+        computable = all(self._facts[value].computable for value in reads(node)) and may_fold(node)
+        return [
+            Fact(fact.dtype or _dtype(value), fact.shape, fact.content, computable)
+            for fact, value in zip(facts, node.outputs, strict=True)
+        ]
+
+    def _of_branches(self, call: Call) -> list[Fact]:
+        facts = []
+        results = zip(*(branch.outputs for branch in subgraphs_of(call.node)), strict=True)
+        for index, pair in enumerate(results):
+            a, b = (self._facts[value] for value in pair)
+            if a.shape is None or b.shape is None or a.rank != b.rank:
+                facts.append(Fact(a.dtype))
+                continue
+            sizes = enumerate(zip(a.shape, b.shape, strict=True))
+            shape = tuple(m if m == n else call.unknown(axis, index) for axis, (m, n) in sizes)
+            facts.append(Fact(a.dtype, shape))
+        return facts
+
+    def _by_onnx(self, call: Call) -> list[Fact]:
+        node, opsets = call.node, self._model.opset_imports
+        definition = schema(node.op_type, opsets.get(node.domain, 0), node.domain)
+        nothing = [Fact()] * len(node.outputs)
+        if definition is None or any(fact and fact.dtype is None for fact in call.inputs):
+            return nothing
+        tokens: dict[Dim, str] = {}  # symbolic dimensions cross into onnx as names
+        types, data = {}, {}
+        for value, fact in zip(node.inputs, call.inputs, strict=True):
+            if value is None or not value.name or fact is None or fact.dtype is None:
+                continue
+            sizes = [
+                dim if isinstance(dim, int) else tokens.setdefault(dim, f"#{len(tokens)}")
+                for dim in fact.shape or ()
+            ]
+            shape = None if fact.shape is None else sizes
+            types[value.name] = helper.make_tensor_type_proto(fact.dtype.value, shape)
+            if (tensor := tensor_of(value)) is not None and tensor.size <= MAX_CONTENT:
+                data[value.name] = ir.serde.serialize_tensor(tensor)
+        imports = [helper.make_opsetid(domain, version) for domain, version in opsets.items()]
+        try:
+            found = onnx.shape_inference.infer_node_outputs(
+                definition, ir.serde.serialize_node(node), types, data, opset_imports=imports
+            )
+        except Exception:  # onnx's C++ errors share no narrower base
+            return nothing
+        symbols = {token: dim for dim, token in tokens.items()}
+        return [
+            _from_type(found.get(value.name or "", onnx.TypeProto()), symbols, call, index)
+            for index, value in enumerate(node.outputs)
+        ]
+
+
+def _sources(node: ir.Node) -> Iterator[ir.Value]:
+    yield from reads(node)
+    if is_op(node, "If"):
+        yield from (value for branch in subgraphs_of(node) for value in branch.outputs)
+
+
+def _dtype(value: ir.Value) -> ir.DataType | None:
+    return value.dtype or None if isinstance(value.type, ir.TensorType) else None
+
+
+def _by_rule(call: Call) -> Fact:
+    try:
+        shape = SHAPE_RULES[call.node.op_type](call)
+    except _CANNOT_TELL:
+        shape = None
+    if shape is None or any(isinstance(dim, int) and dim < 0 for dim in shape):
+        return Fact(element_type(call))
+    fact = Fact(element_type(call), tuple(shape))
+    content = content_of(call.node, call.inputs, fact)
+    return fact if content is None else Fact(fact.dtype, fact.shape, content)
+
+
+def _from_type(found: onnx.TypeProto, symbols: dict[str, Dim], call: Call, index: int) -> Fact:
+    tensor = found.tensor_type
+    dtype = ir.DataType(tensor.elem_type) if tensor.elem_type else None
+    if not tensor.HasField("shape"):
+        return Fact(dtype)
+    shape = tuple(
+        dim.dim_value
+        if dim.HasField("dim_value") and dim.dim_value >= 0
+        else symbols.get(dim.dim_param, call.unknown(axis, index))
+        for axis, dim in enumerate(tensor.shape.dim)
+    )
+    return Fact(dtype, shape)

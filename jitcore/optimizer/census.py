@@ -1,0 +1,83 @@
+"""Counting a model before and after a pass, so that no pass has to be taken at its word."""
+
+import zlib
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from jitcore.graph.nodes import graphs_in, is_op
+from jitcore.io.models import serialized_size
+from jitcore.passes import Model
+from jitcore.quant import QuantizedTensor
+
+
+@dataclass(frozen=True)
+class Census:
+    """A model's size, and a signature of each node and tensor by which a change shows."""
+
+    nbytes: int
+    nodes: Mapping[ir.Node, Hashable]
+    tensors: Mapping[Hashable, Hashable]
+    wiring: Hashable = None
+
+    def differs_from(self, other: "Census") -> bool:
+        return (self.nodes, self.tensors, self.wiring) != (other.nodes, other.tensors, other.wiring)
+
+    def modified_since(self, earlier: "Census") -> int:
+        """Nodes and tensors changed in place, and new nodes that took the place of old ones."""
+        added = sum(node not in earlier.nodes for node in self.nodes)
+        gone = len(earlier.nodes) - (len(self.nodes) - added)
+        nodes = sum(earlier.nodes.get(key, now) != now for key, now in self.nodes.items())
+        tensors = sum(earlier.tensors.get(key, now) != now for key, now in self.tensors.items())
+        return min(added, gone) + nodes + tensors
+
+
+def take_census(
+    model: Model, encoded: Mapping[str, QuantizedTensor], last: Census | None = None
+) -> Census:
+    """Count the model. Its size is taken from `last` if nothing has changed since."""
+    if not isinstance(model, ir.Model):
+        stored = {**model, **encoded}
+        signatures: dict[Hashable, Hashable] = {k: _checksum(v) for k, v in stored.items()}
+        return Census(sum(tensor.nbytes for tensor in stored.values()), {}, signatures)
+    nodes: dict[ir.Node, Hashable] = {}
+    tensors: dict[Hashable, Hashable] = {}
+    wiring: list[Hashable] = [tuple(model.functions), tuple(model.opset_imports.items())]
+    for graph in graphs_in(model.graph):
+        tensors.update((value, _Same(value.const_value)) for value in graph.initializers.values())
+        wiring.append(tuple(graph.outputs))
+        for node in graph:
+            wiring.append((node, node.inputs))
+            signature = (node.op_identifier(), *map(_Same, node.attributes.values()))
+            if is_op(node, "Constant"):
+                tensors[node] = signature
+            else:
+                nodes[node] = signature
+    now = Census(0, nodes, tensors, tuple(wiring))
+    nbytes = last.nbytes if last and not now.differs_from(last) else serialized_size(model)
+    return Census(nbytes, nodes, tensors, now.wiring)
+
+
+class _Same:
+    """Equal only for the very same object, which it keeps alive so that its id is not reused."""
+
+    __slots__ = ("item",)
+
+    def __init__(self, item: object) -> None:
+        self.item = item
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other.item is self.item
+
+    def __hash__(self) -> int:
+        return id(self.item)
+
+
+def _checksum(tensor: np.ndarray | QuantizedTensor) -> Hashable:
+    """A pass may write into a mapping's arrays, so their identity says nothing."""
+    if isinstance(tensor, QuantizedTensor):
+        return _Same(tensor)
+    data = np.ascontiguousarray(tensor).reshape(-1).view(np.uint8)
+    return tensor.dtype, tensor.shape, zlib.crc32(data.data)

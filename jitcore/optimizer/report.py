@@ -1,0 +1,86 @@
+"""What a run measured."""
+
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+from jitcore.compress import TensorReport
+from jitcore.config import Config
+from jitcore.verify import Latency, Verification
+
+SCHEMA_VERSION = 1
+
+
+@dataclass
+class PassReport:
+    """One pass, summed over the rounds in which it ran. `reason` says why it did not run.
+
+    The counts before are those that it first met, and the counts after differ by what it changed.
+    """
+
+    name: str
+    applied: bool = False
+    reason: str | None = None
+    bytes_before: int = 0
+    bytes_after: int = 0
+    nodes_before: int = 0
+    nodes_after: int = 0
+    operations_removed: int = 0
+    operations_modified: int = 0
+    size_reduction_bytes: int = 0
+    precision_preserved: bool = True
+    seconds: float = 0.0
+    rules: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """The measured outcome of a run. It prints as a table; docs/optimizing.md lists the fields."""
+
+    schema_version: int = SCHEMA_VERSION
+    bytes_before: int
+    bytes_after: int
+    nodes_before: int
+    nodes_after: int
+    applied_passes: list[str]
+    operations_removed: int
+    operations_modified: int
+    size_reduction_bytes: int
+    precision_preserved: bool
+    speedup: float | None
+    latency: Latency | None
+    verification: Verification
+    passes: list[PassReport]
+    tensors: list[TensorReport]
+    notes: list[str]
+    config: Config
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the report as plain JSON values: what `--report FILE.json` holds."""
+        return {
+            **{item.name: getattr(self, item.name) for item in fields(self)},
+            "applied_passes": list(self.applied_passes),
+            "latency": asdict(self.latency) if self.latency else None,
+            "verification": self.verification.to_dict(),
+            "passes": list(map(asdict, self.passes)),
+            "tensors": list(map(asdict, self.tensors)),
+            "notes": list(self.notes),
+            "config": self.config.to_dict(),
+        }
+
+    def __str__(self) -> str:
+        from jitcore.optimizer.summary import as_text  # it imports this module
+
+        return as_text(self)
+
+    __repr__ = __str__
+
+
+@dataclass(frozen=True)
+class Result:
+    """The optimized model and its report.
+
+    `model` is a ModelProto for a ModelProto, a dict for a mapping, and otherwise an onnx_ir.Model.
+    """
+
+    model: Any = field(repr=False)
+    report: Report

@@ -1,0 +1,148 @@
+"""The five built-in passes."""
+
+import functools
+from abc import abstractmethod
+
+import onnx_ir as ir
+
+from jitcore import runtime
+from jitcore.compress import compress_mapping, compress_weights, plan_compression
+from jitcore.compress.encodings import Plan
+from jitcore.config import TARGETS, Config
+from jitcore.errors import UnsupportedOperation
+from jitcore.graph.editor import Editor
+from jitcore.graph.engine import RuleSet
+from jitcore.graph.inlining import inline_functions
+from jitcore.graph.nodes import opset_of
+from jitcore.graph.operators import NEWEST_OPSET, OLDEST_OPSET
+from jitcore.graph.opsets import obstacle, raise_opset
+from jitcore.passes import rules
+from jitcore.passes.base import Model, Pass
+from jitcore.passes.unused import remove_unused
+from jitcore.passes.workspace import Workspace
+
+
+class BuiltinPass(Pass):
+    """A pass with a switch in Config, and a share in the run's workspace."""
+
+    level = 1
+    """The lowest level at which it runs."""
+
+    def why_off(self, config: Config) -> str | None:
+        if not getattr(config, self.name):
+            return "switched off"
+        return f"needs level {self.level}" if config.level < self.level else None
+
+    def why_not(self, model: Model, config: Config) -> str | None:
+        return self.why_off(config) or self.why_unfit(model)
+
+    def why_unfit(self, model: Model) -> str | None:
+        opset = opset_of(model) if isinstance(model, ir.Model) else 0
+        if opset > NEWEST_OPSET:
+            return f"opset {opset} is newer than the installed onnx knows ({NEWEST_OPSET})"
+        return f"opset {opset} is older than {OLDEST_OPSET}" if 0 < opset < OLDEST_OPSET else None
+
+    def run(self, model: Model, config: Config) -> None:
+        self.execute(model, config, Workspace())
+
+    @abstractmethod
+    def execute(self, model: Model, config: Config, workspace: Workspace) -> None: ...
+
+
+class GraphPass(BuiltinPass):
+    rule_set: RuleSet
+
+    def why_unfit(self, model: Model) -> str | None:
+        return super().why_unfit(model) if isinstance(model, ir.Model) else "a mapping has no graph"
+
+    def execute(self, model: Model, config: Config, workspace: Workspace) -> None:
+        assert isinstance(model, ir.Model)
+        editor = workspace.editor(model)
+        self.rewrite(editor, config, workspace)
+        editor.finish()
+
+    def rewrite(self, editor: Editor, config: Config, workspace: Workspace) -> None:
+        workspace.rules += self.rule_set.apply(editor, workspace.disabled_rules)
+
+
+class ConstantFolding(GraphPass):
+    name, impact, rule_set = "constant_folding", "low", rules.FOLDING
+    description = "Computes ahead of time what does not depend on the input"
+
+    def rewrite(self, editor: Editor, config: Config, workspace: Workspace) -> None:
+        if runtime.version() is None:
+            workspace.note("Without onnxruntime, only basic operators were folded.")
+        if inline_functions.__name__ not in workspace.disabled_rules:
+            workspace.rules[inline_functions.__name__] += inline_functions(editor)
+        super().rewrite(editor, config, workspace)
+
+
+class DeadCodeElimination(GraphPass):
+    name, impact, rule_set = "dead_code_elimination", "medium", rules.DEAD_CODE
+    description = "Removes unused nodes and weights, and nodes that do nothing"
+
+    def rewrite(self, editor: Editor, config: Config, workspace: Workspace) -> None:
+        remove_unused(editor)
+        super().rewrite(editor, config, workspace)
+
+
+class OperatorFusion(GraphPass):
+    name, impact, rule_set, level = "operator_fusion", "high", rules.FUSION, 2
+    description = "Merges neighbouring operators into one"
+
+
+class LayoutOptimization(GraphPass):
+    name, impact, rule_set, level = "layout_optimization", "high", rules.LAYOUT, 2
+    description = "Merges and cancels Transposes"
+
+
+class WeightCompression(BuiltinPass):
+    name, impact, lossy = "weight_compression", "critical", True
+    description = "Stores weights as 8- or 4-bit integers with scales"
+
+    def why_off(self, config: Config) -> str | None:
+        precise = "preserve_precision is on" if config.preserve_precision else None
+        return super().why_off(config) or precise
+
+    def execute(self, model: Model, config: Config, workspace: Workspace) -> None:
+        progress = functools.partial(workspace.progress, self.name)
+        if isinstance(model, ir.Model):
+            editor = workspace.editor(model)
+            inline_functions(editor)  # a weight's readers may be inside one
+            self._raise_opset(editor, config, workspace)
+            editor.finish()
+            workspace.keep_exact(model)
+            workspace.tensors += compress_weights(editor, config, progress)
+            editor.finish()
+            return
+        if not model:
+            raise UnsupportedOperation("The mapping is empty, so there is nothing to compress.")
+        for record, rounded in compress_mapping(model, config, progress):
+            workspace.tensors.append(record)
+            if rounded is not None:
+                workspace.encoded[record.name] = rounded
+
+    def _raise_opset(self, editor: Editor, config: Config, workspace: Workspace) -> None:
+        """Go as far as the fast encodings need or, failing that, as far as any encoding does."""
+
+        def needed(available: int) -> int:
+            plans = plan_compression(editor, config, available)
+            return max((plan.opset for plan in plans if isinstance(plan, Plan)), default=0)
+
+        old = editor.opset
+        ceiling = max(old, config.opset or TARGETS[config.target].max_opset)
+        opset = needed(ceiling)
+        if obstacle(editor, opset):
+            opset = needed(old)
+        if reason := "--opset forbids it" if opset > ceiling else obstacle(editor, opset):
+            raise UnsupportedOperation(
+                f"{config.weights} weights need opset {opset}, and this model cannot be raised "
+                f"from opset {old}: {reason}. int8 weights work in any opset."
+            )
+        if opset > old:
+            raise_opset(editor, opset)
+            workspace.note(f"Compression raised the opset from {old} to {opset}.")
+
+
+GRAPH_PASSES = (ConstantFolding(), DeadCodeElimination(), OperatorFusion(), LayoutOptimization())
+WEIGHT_COMPRESSION = WeightCompression()
