@@ -12,7 +12,7 @@ import numpy as np
 from jitcore.runtime import RunError, Session
 from jitcore.verify.axes import Axes, Kind, Plan
 from jitcore.verify.flow import Flow
-from jitcore.verify.interface import Feed, Input, counted, feed_text, is_float
+from jitcore.verify.interface import Feed, Input, counted, feed_text
 from jitcore.verify.trial import Trial, Unverifiable, run_trial
 from jitcore.verify.usage import Role, study, vocabulary
 from jitcore.verify.values import Recipe, Style, make_feed, other_than_default
@@ -193,11 +193,8 @@ class Search:
         knobs = {
             usage.spec.name: found.trial.feed[usage.spec.name]
             for usage in self._usages
-            if usage.spec.dtype is not None and is_float(usage.spec.dtype)
-            if not usage.spec.sequence and usage.spec.name in found.trial.feed
-            if not self._axes(found.guess.plan.rank).of_input(usage.spec.name)
+            if usage.only_multiplies and usage.spec.name in found.trial.feed
         }
-        knobs = {name: value for name, value in knobs.items() if value.size <= 4}
         settings = [{name: np.zeros_like(value)} for name, value in knobs.items()]
         all_zero = {name: np.zeros_like(value) for name, value in knobs.items()}
         but_one = [

@@ -19,8 +19,8 @@ MORE_MEMORY = "free some memory, or give fewer or smaller samples with --data"
 
 _NUDGES = 4
 _ORT_BLAMED = (
-    "onnxruntime's own graph optimizations break the original, so both models were compared "
-    "with them off."
+    "onnxruntime's own graph optimizations change or break the original, so both models were "
+    "compared with them off."
 )
 
 Answers = dict[Trial, dict[str, Flat]]
@@ -30,6 +30,10 @@ Echoes = dict[tuple[Trial, str], list[Flat]]
 
 class _DoesNotRun(VerificationError):
     """The result fails to load or to run, as opposed to giving a wrong answer."""
+
+
+class _LostRandomness(VerificationError):
+    """A random output has been frozen, or tied to another."""
 
 
 class Judge:
@@ -95,8 +99,10 @@ class Judge:
             return self._run_candidate(trials, optimize=True), True
         except _DoesNotRun as error:
             message = str(error)
+        except _LostRandomness:
+            message = None  # onnxruntime's optimizer merges some draws by itself
         # Outside the handler, whose traceback keeps the result loaded.
-        if self._optimized_original(trials):
+        if message and self._optimized_original(trials):
             raise VerificationError(message)
         self.notes.append(_ORT_BLAMED)
         return self._run_candidate(trials, optimize=False), False
@@ -130,11 +136,11 @@ class Judge:
             if want.finite_share == 1 and max(got[name].finite_share, again[name].finite_share) < 1:
                 raise _differs(trial, name, "it turned NaN or infinite")
             if name in trial.clearly_random and not got[name].count_changes(again[name]):
-                raise _differs(trial, name, "it was random, and is now the same on every run")
+                raise _LostRandomness(f"output {name!r} was random, and is the same on every run")
         for name, other in itertools.combinations(sorted(trial.clearly_random), 2):
             apart = trial.expected[name].count_changes(trial.expected[other])
             if apart and not any(run[name].count_changes(run[other]) for run in (got, again)):
-                raise _differs(trial, name, f"it now shares its random draws with {other!r}")
+                raise _LostRandomness(f"output {name!r} shares its random draws with {other!r}")
 
     def _allow_for_amplified_rounding(
         self, trials: Sequence[Trial], answers: Answers, limits: dict[str, Tolerance]

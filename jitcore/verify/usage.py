@@ -22,6 +22,7 @@ _SHAPE_KEEPERS = frozenset(
 )
 _RECURRENT = ("LSTM", "GRU", "RNN")
 _MOST_WORDS = 1000
+_MOST_SETTINGS = 4
 _MOST_DECODING_STEPS = 32
 
 
@@ -46,6 +47,7 @@ class Usage:
     table_rows: int | None  # of the smallest table that it indexes
     axis_sizes: dict[int, int]  # that the first layer's weights demand; axes may be negative
     decides_sizes: bool
+    only_multiplies: bool  # so that zero is a safe value
 
 
 def study(inputs: list[Input], flow: Flow) -> list[Usage]:
@@ -57,9 +59,20 @@ def study(inputs: list[Input], flow: Flow) -> list[Usage]:
     for spec in inputs:
         value = values[spec.name]
         role = _role(spec, value, rows[spec.name], beside_tokens=spec.dims in token_dims)
-        integer = spec.dtype is not None and spec.dtype.kind in "iu"
-        sizing = integer and role is Role.PLAIN and flow.decides_sizes(value)
-        usages.append(Usage(spec, role, rows[spec.name], _axis_sizes(value, flow), sizing))
+        floats = spec.dtype is not None and is_float(spec.dtype)
+        knob = floats and _is_small(spec)
+        sizing = role is Role.PLAIN and (knob or not floats) and flow.decides_sizes(value)
+        readers = {node.op_type for node, _ in _readers(value, flow)} if knob else set()
+        usages.append(
+            Usage(
+                spec,
+                Role.FACTOR if knob and sizing else role,
+                rows[spec.name],
+                _axis_sizes(value, flow),
+                decides_sizes=sizing,
+                only_multiplies=readers - _MOVERS == {"Mul"},
+            )
+        )
     return usages
 
 
@@ -76,6 +89,13 @@ def vocabulary(flow: Flow) -> list[str]:
                 words += tensor.numpy().ravel()[:_MOST_WORDS].tolist()
     texts = (word.decode(errors="replace") if isinstance(word, bytes) else word for word in words)
     return list(dict.fromkeys(texts))
+
+
+def _is_small(spec: Input) -> bool:
+    """Tell whether the input is a few settings, not data."""
+    sizes = [dim for dim in spec.dims or () if isinstance(dim, int)]
+    fixed = spec.dims is not None and len(sizes) == len(spec.dims)
+    return fixed and not spec.sequence and len(sizes) <= 1 and sum(sizes) <= _MOST_SETTINGS
 
 
 def _role(spec: Input, value: ir.Value, rows: int | None, beside_tokens: bool) -> Role:

@@ -148,6 +148,27 @@ def test_randomness_must_survive(body, message):
         check(original, build(text.format(body)))
 
 
+def test_draws_that_onnxruntime_merges_by_itself_are_no_fault():
+    text = """(float[256] x) => (float[256] y, float[256] z, float[256] p) {
+        p = Sigmoid(x)
+        a = Bernoulli(p)
+        b = Bernoulli(p)
+        y = Add(x, a)
+        z = Add(b, x)
+    }"""
+    assert check(build(text)).verified
+
+
+def test_a_divisor_is_never_zeroed_to_silence_noise():
+    text = """(float[N] x, float k) => (float[N] y) {
+        n = RandomNormalLike(x)
+        a = Div(n, k)
+        b = IsInf(a)
+        y = Where(b, x, a)
+    }"""
+    assert not check(build(text)).verified
+
+
 def test_noise_that_an_input_scales_is_silenced():
     text = """(float[N] x, float[2] knobs) => (float[N] y) {{
         noise, gain = Split<num_outputs = 2>(knobs)

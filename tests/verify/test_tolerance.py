@@ -150,7 +150,7 @@ class TestBlame:
         miscompile([self.original])
         assert check(self.original, self.sound).rel_l2 == 0
         miscompile([self.sound])
-        assert "optimizations break the original" in check(self.original, self.sound).notes[0]
+        assert "compared with them off" in check(self.original, self.sound).notes[0]
 
     def test_a_result_with_the_same_fault_as_the_optimizer_fails(self, miscompile):
         miscompile([self.original])
