@@ -6,6 +6,7 @@ the untouched call is shown beside it.
 """
 
 import functools
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
@@ -63,6 +64,7 @@ def rows() -> Iterator[Row]:
 
 
 def _measure(contenders: Callable[[Array], Contenders], label: str, goals: list[Goal]) -> Result:
+    warnings.filterwarnings("ignore", "torch.quantize_per_tensor.* deprecated")
     x = np.random.default_rng(0).standard_normal(SHAPES[label], np.float32)
     ours, *peers = contenders(x)
     if label != LARGE:
@@ -95,7 +97,7 @@ def given_scale(x: Array) -> Contenders:
         tensor = torch.from_numpy(x)
         return lambda: torch.quantize_per_tensor(tensor, float(SCALE), 0, torch.qint8)
 
-    constants = {"scale": np.array(SCALE), "zero": np.array(0, np.int8)}
+    constants: dict[str, Array] = {"scale": np.array(SCALE), "zero": np.array(0, np.int8)}
     return [
         _ours(x, "int8", scale=SCALE),
         Contender(ORT, lambda: _operator("QuantizeLinear", x, constants), ORT),
@@ -188,7 +190,8 @@ def restore_int8(x: Array) -> Contenders:
         import torch
 
         codes = torch.from_numpy(q.codes())
-        return torch._make_per_tensor_quantized_tensor(codes, float(SCALE), 0).dequantize
+        tensor = torch._make_per_tensor_quantized_tensor(codes, float(SCALE), 0)
+        return lambda: tensor.dequantize()
 
     return [
         Contender("jitcore", lambda: lambda: dequantize(q)),

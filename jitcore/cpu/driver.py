@@ -13,6 +13,7 @@ from jitcore.cpu.intrinsics import (
     finish_stores,
     swap_float_mode,
 )
+from jitcore.cpu.job import FULL_PACE
 
 
 def drive() -> KernelSource:
@@ -28,7 +29,7 @@ def drive() -> KernelSource:
         words, offsets = array_at(job.program, int64), array_at(job.program, float64)
         status = 0
         if job.tile == 0:
-            job.offset = offsets[2]
+            job.offset, job.pace, job.ahead = offsets[2], FULL_PACE, 0
             status, start = call_kernel(words[0], job, start, stop), stop
         while start < stop and status == 0:
             end = min(start + job.tile, stop)
@@ -37,14 +38,17 @@ def drive() -> KernelSource:
             outer, cut = divide(end, job.blocks)
             last = (outer * job.length + cut * job.block) * job.inner
             job.first_group = start * job.inner
-            stage = 0
-            while stage < 3 * job.stages and status == 0:  # a Stage is three words
-                job.offset = offsets[stage + 2]
+            stage, fetched = 0, last * FULL_PACE
+            while stage < 4 * job.stages and status == 0:  # a Stage is four words
+                job.offset, job.pace = offsets[stage + 2], words[stage + 3]
+                # Each stage fetches on from where the one before stopped, so memory never idles.
+                job.ahead = (fetched - first * job.pace) // FULL_PACE
+                fetched += (last - first) * job.pace
                 if words[stage + 1]:
                     status = call_kernel(words[stage], job, first, last)
                 else:
                     status = call_kernel(words[stage], job, job.first_group, end * job.inner)
-                stage += 3
+                stage += 4
             start = end
         finish_stores()
         swap_float_mode(callers_mode)

@@ -48,7 +48,7 @@ def _narrow_bfloat16(value: Value) -> Value:
 
 
 def _drop_bits(bits: Value, count: int) -> Value:
-    return (bits + (2 ** (count - 1) - 1) + ((bits >> count) & 1)) >> count
+    return (bits + ((1 << (count - 1)) - 1) + ((bits >> count) & 1)) >> count
 
 
 FLOATS = {

@@ -6,13 +6,15 @@ import ctypes
 RANGE_SCRATCH = {"high": 4, "low": 4}
 SEARCH_SCRATCH = {"error": 8, "best": 8, "base": 4, "unit": 4, "ratio": 4, "trial": 4}
 
+FULL_PACE = 4
+
 _FIELDS = (
     # Addresses. `zero` is 0 where there are no zero points.
     *("values", "codes", "scale", "zero"),
     # The layout; see formats.Layout.
     *("length", "inner", "block", "blocks", "period"),
-    # How many elements ahead of its reads a sweep prefetches.
-    "ahead",
+    # At element i a sweep prefetches element `lead + ahead + i * pace / FULL_PACE`.
+    *("lead", "ahead", "pace"),
     # The stages to run, and how many slabs go through all of them at a time.
     *("program", "stages", "tile"),
     *("first_group", "group_size"),
@@ -34,4 +36,5 @@ class Stage(ctypes.Structure):
         ("address", ctypes.c_int64),
         ("over_elements", ctypes.c_int64),
         ("offset", ctypes.c_double),
+        ("pace", ctypes.c_int64),  # its share of fetching the next tile, out of FULL_PACE
     )

@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jitcore.cpu.job import RANGE_SCRATCH, SEARCH_SCRATCH, Job, Stage
+from jitcore.cpu.job import FULL_PACE, RANGE_SCRATCH, SEARCH_SCRATCH, Job, Stage
 from jitcore.cpu.native import kernel
 from jitcore.cpu.threads import get_num_threads, run_parallel
 from jitcore.formats import FLOAT_TYPES, Array, Format, Layout
 from jitcore.formats.search import OFFSETS
 
 ELEMENTS_PER_THREAD = 1 << 18  # less work than this does not pay for waking a thread
-ELEMENTS_PER_PIECE = 1 << 22  # threads that run at different speeds even out by pieces
+ELEMENTS_PER_PIECE = 1 << 24  # at most, so that an interrupt is noticed soon
 TILE_ELEMENTS = 1 << 11
 STREAMING_BYTES = 1 << 24  # an output this large would only push its input out of the cache
 _PREFETCH_BYTES = 2048
@@ -36,6 +36,7 @@ class _Step(NamedTuple):
     builder: str
     options: tuple[str | bool, ...] = ()
     offset: float = 0
+    pace: int = 0
     totals: tuple[tuple[str, type, np.ufunc], ...] = ()
 
     @property
@@ -47,7 +48,10 @@ class _Program:
     def __init__(self, *steps: _Step) -> None:
         self.steps = steps
         self._stages = (Stage * len(steps))(
-            *((kernel(s.builder, *s.options).address, s.over_elements, s.offset) for s in steps)
+            *(
+                Stage(kernel(s.builder, *s.options).address, s.over_elements, s.offset, s.pace)
+                for s in steps
+            )
         )
         self.address = ctypes.addressof(self._stages)
 
@@ -63,7 +67,7 @@ def _fitting(
 ) -> _Program:
     ranges = ("high", np.int32, np.maximum), ("low", np.uint32, np.maximum)
     steps = [
-        _Step("sweeps.extremes", (dtype, columns, symmetric), totals=ranges),
+        _Step("sweeps.extremes", (dtype, columns, symmetric), pace=1, totals=ranges),
         _Step("scales.fit", (format, symmetric)),
     ]
     if search:
@@ -76,7 +80,8 @@ def _fitting(
                 errors,
                 _Step("scales.judge", (), offset),
             ]
-    return _Program(*steps, _Step("sweeps.encode", (dtype, columns, format, streaming)))
+    steps.append(_Step("sweeps.encode", (dtype, columns, format, streaming), pace=FULL_PACE - 1))
+    return _Program(*steps)
 
 
 def encode(buffers: Buffers, format: Format, layout: Layout) -> None:
@@ -107,12 +112,11 @@ def fit_and_encode(
     threads = _threads_for(work)
     slabs, cut = layout.slabs, _slab_cut(layout, format)
     if layout.period == slabs and (threads == 1 or slabs >= 4 * cut * threads):
-        slab_size = layout.block * layout.inner
-        tile = min(max(1, TILE_ELEMENTS // slab_size), slabs)
+        tile = min(max(1, TILE_ELEMENTS // (layout.block * layout.inner)), slabs)
         seats = [_Seat(buffers, layout, program) for _ in range(threads)]
         for seat in seats:
             seat.reserve(scratch, tile * layout.inner, layout)
-            seat.job.tile, seat.job.ahead = tile, tile * slab_size
+            seat.job.tile = tile
         return _run(seats, slabs, cut, work)
 
     # Groups too large to cache, or spread over the tensor: threads share each sweep and keep
@@ -130,25 +134,25 @@ class _Seat:
     def __init__(self, buffers: Buffers, layout: Layout, program: _Program) -> None:
         self._buffers = values, codes, scale, zero_point = buffers
         self.job = Job(
-            values.ctypes.data,
-            codes.ctypes.data,
-            scale.ctypes.data,
-            0 if zero_point is None else zero_point.ctypes.data,
+            _address(values),
+            _address(codes),
+            _address(scale),
+            0 if zero_point is None else _address(zero_point),
             layout.length,
             layout.inner,
             layout.block,
             layout.blocks,
             layout.period,
-            _PREFETCH_BYTES // values.itemsize,
-            program.address,
-            len(program.steps),
+            lead=_PREFETCH_BYTES // values.itemsize,
+            program=program.address,
+            stages=len(program.steps),
         )
 
     def reserve(self, arrays: dict[str, int], groups: int, layout: Layout) -> None:
         """Make zeroed scratch arrays. Padding keeps threads off each other's cache lines."""
         self._groups, padded = groups, (groups + 31) & -16
         self._memory = np.zeros(padded * sum(arrays.values()) + 64, np.uint8)
-        self._base = self._memory.ctypes.data
+        self._base = _address(self._memory)
         address = (self._base + 63) & -64
         for name, itemsize in arrays.items():
             setattr(self.job, name, address)
@@ -187,16 +191,30 @@ def _run(seats: list[_Seat], count: int, cut: int, work: int) -> bool:
     drive = kernel("driver.drive").call
     if len(seats) == 1:
         return drive(ctypes.byref(seats[0].job), 0, count) == 0
-    pieces = len(seats) * max(1, work // (len(seats) * ELEMENTS_PER_PIECE))
-    size = -(-count // (pieces * cut)) * cut
+    bounds = _piece_bounds(count, cut, work, len(seats))
     failed = []
 
     def run_piece(seat: int, piece: int) -> None:
-        if drive(ctypes.byref(seats[seat].job), piece * size, min(count, (piece + 1) * size)):
+        if drive(ctypes.byref(seats[seat].job), bounds[piece], bounds[piece + 1]):
             failed.append(piece)
 
-    run_parallel(run_piece, -(-count // size), len(seats))
+    run_parallel(run_piece, len(bounds) - 1, len(seats))
     return not failed
+
+
+def _piece_bounds(count: int, cut: int, work: int, threads: int) -> list[int]:
+    """Pieces shrink towards the end, so that they are few and yet the threads finish together."""
+    least, most = (count * size // work for size in (ELEMENTS_PER_THREAD // 2, ELEMENTS_PER_PIECE))
+    bounds = [0]
+    while (left := count - bounds[-1]) > 0:
+        size = max(1, least, min(most, left // (2 * threads)))
+        bounds.append(bounds[-1] + min(left, -(-size // cut) * cut))
+    return bounds
+
+
+def _address(array: Array) -> int:
+    """`array.ctypes.data` in a tenth of the time: in NumPy's ABI it follows the object's header."""
+    return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
 
 
 def _threads_for(work: int) -> int:
@@ -215,7 +233,7 @@ def _slab_cut(layout: Layout, format: Format) -> int:
 
 def _streams(output: Array, layout: Layout) -> bool:
     """Whether to bypass the cache. That needs every span to start on an aligned, whole vector."""
-    if output.nbytes < STREAMING_BYTES or output.ctypes.data % 16:
+    if output.nbytes < STREAMING_BYTES or _address(output) % 16:
         return False
     if layout.inner > 1:
         return layout.inner % 16 == 0

@@ -45,8 +45,8 @@ def kernel(builder: str, *options: str | bool) -> Kernel:
 def _load_or_compile(builder: str, options: tuple[str | bool, ...]) -> Kernel:
     name = "-".join(map(str, (builder, *options)))
     if (payload := disk.read(name, _target())) is not None:
-        symbol, _, object_code = payload.partition(b"\0")
-        return _load(symbol.decode(), object_code)
+        symbol, _, cached = payload.partition(b"\0")
+        return _load(symbol.decode(), cached)
 
     from jitcore.cpu.compiler import compile_kernel
 

@@ -8,6 +8,7 @@ from jitcore.cpu.codecs import CODECS, PackedCodes
 from jitcore.cpu.compiler import KernelSource
 from jitcore.cpu.floats import FLOATS
 from jitcore.cpu.intrinsics import divide
+from jitcore.cpu.job import FULL_PACE
 from jitcore.cpu.simd import F32, I32, I64, LANES, Pointer, Value
 from jitcore.cpu.spans import Groups, Operation, Step, span_loop
 from jitcore.formats import FORMATS, Format
@@ -22,12 +23,18 @@ def extremes(dtype: str, columns: bool, symmetric: bool) -> KernelSource:
 
     def magnitudes(groups: Groups) -> Step:
         high = groups.total("high", I32, "smax")
-        return lambda index, count: high(_read(groups, dtype, index, count).view(I32) & 0x7FFFFFFF)
+
+        def step(index: Value, count: Value | None) -> None:
+            _prefetch(groups, dtype, index)
+            high(_read(groups, dtype, index, count).view(I32) & 0x7FFFFFFF)
+
+        return step
 
     def both_ends(groups: Groups) -> Step:
         high, low = groups.total("high", I32, "smax"), groups.total("low", I32, "umax")
 
         def step(index: Value, count: Value | None) -> None:
+            _prefetch(groups, dtype, index)
             bits = _read(groups, dtype, index, count).view(I32)
             high(bits)
             low(bits)
@@ -65,9 +72,7 @@ def encode(dtype: str, columns: bool, format_name: str, streaming: bool) -> Kern
         codes = PackedCodes(groups.field("codes"), format.bits)
 
         def step(index: Value, count: Value | None) -> None:
-            # Dividing is slow enough to hide the fetch of what is read next.
-            upcoming = index + groups.field("ahead")
-            Pointer(groups.field("values"), FLOATS[dtype].storage, upcoming).prefetch()
+            _prefetch(groups, dtype, index)
             x = _read(groups, dtype, index, count)
             codes.store(index, codec.encode(x / scale, zero), count, streaming)
 
@@ -96,6 +101,12 @@ def decode(dtype: str, columns: bool, format_name: str, streaming: bool) -> Kern
 def _read(groups: Groups, dtype: str, index: Value, count: Value | None) -> Value:
     source = FLOATS[dtype]
     return source.widen(Pointer(groups.field("values"), source.storage, index).load(count))
+
+
+def _prefetch(groups: Groups, dtype: str, index: Value) -> None:
+    paced = (index * groups.field("pace")) >> (FULL_PACE.bit_length() - 1)
+    upcoming = paced + (groups.field("lead") + groups.field("ahead"))
+    Pointer(groups.field("values"), FLOATS[dtype].storage, upcoming).prefetch()
 
 
 def _zero_point(groups: Groups, format: Format) -> Value:

@@ -4,7 +4,6 @@ import operator
 from contextlib import suppress
 from typing import Any, NamedTuple, NoReturn
 
-import ml_dtypes
 import numpy as np
 
 from jitcore.errors import InvalidType, InvalidValue
@@ -110,12 +109,10 @@ def check_codes(value: Any, format: Format, name: str) -> Array:
     if codes.dtype == format.dtype:
         return codes
     if codes.size:
-        try:
-            ml_dtypes.iinfo(codes.dtype)
-        except ValueError:
+        if codes.dtype == bool or not np.can_cast(codes.dtype, np.int64, "same_kind"):
             raise InvalidType(
                 f"{name} must hold integers for format {format.name}, got dtype {codes.dtype}"
-            ) from None
+            )
         codes = codes if codes.dtype.kind in "iu" else codes.astype(np.int8)
         within = (codes >= format.lowest) & (codes <= format.highest)
         require(within, codes, name, f"from {format.lowest} to {format.highest} in {format.name}")

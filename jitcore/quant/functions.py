@@ -142,8 +142,9 @@ def dequantize(
 
 def _check_dtype(dtype: Any, name: str) -> np.dtype[Any]:
     with suppress(TypeError, ValueError):
-        if (resolved := np.dtype(dtype)) in FLOAT_TYPES:
-            return np.dtype(resolved)
+        resolved: np.dtype[Any] = np.dtype(dtype)
+        if resolved in FLOAT_TYPES:
+            return resolved
     raise InvalidType(f"{name} must be one of {', '.join(FLOAT_TYPES.values())}, got {dtype!r}")
 
 

@@ -48,7 +48,8 @@ def _from_dlpack(value: Any) -> Array:
         relabelled = _Bfloat16AsIntegers(value)
         if not relabelled.is_bfloat16:
             raise
-        return np.from_dlpack(relabelled).view(ml_dtypes.bfloat16)
+        array: Array = np.from_dlpack(relabelled).view(ml_dtypes.bfloat16)
+        return array
 
 
 class _Bfloat16AsIntegers:

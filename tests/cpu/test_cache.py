@@ -1,0 +1,72 @@
+import shutil
+
+import pytest
+
+from jitcore.cpu import cache
+
+
+@pytest.fixture(autouse=True)
+def install(tmp_path, monkeypatch):
+    """A stand-in for the installed package, and a home directory."""
+    for name in ("cpu/simd.py", "formats/table.py"):
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_text("# source")
+    monkeypatch.setattr(cache, "_PACKAGE", tmp_path / "cpu")
+    monkeypatch.setattr(cache, "_source_digest", cache._source_digest.__wrapped__)
+    for name in ("JITCORE_CACHE_DIR", "NUMBA_CACHE_DIR"):
+        monkeypatch.delenv(name, raising=False)
+    for name in ("XDG_CACHE_HOME", "LOCALAPPDATA"):
+        monkeypatch.setenv(name, str(tmp_path / "home"))
+    return tmp_path
+
+
+def test_an_entry_is_for_one_name_and_target():
+    cache.write("k", "zen", b"code")
+    found = [cache.read(*key) for key in [("k", "zen"), ("k", "generic"), ("other", "zen")]]
+    assert found == [b"code", None, None]
+
+
+@pytest.mark.parametrize("file", ["cpu/simd.py", "formats/table.py"])
+def test_editing_any_source_retires_every_entry(install, file):
+    cache.write("k", "zen", b"code")
+    (install / file).write_text("# edited")
+    assert cache.read("k", "zen") is None
+
+
+@pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[:-1], lambda b: b[:-1] + b"!"])
+def test_a_damaged_entry_is_ignored_and_replaced(install, damage):
+    cache.write("k", "zen", b"code")
+    (entry,) = install.rglob("*.kernel")
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert cache.read("k", "zen") is None
+    cache.write("k", "zen", b"code")
+    assert cache.read("k", "zen") == b"code"
+
+
+def test_an_entry_under_another_s_name_is_ignored(install):
+    cache.write("a", "zen", b"a")
+    cache.write("b", "zen", b"b")
+    shutil.copy(*sorted(install.rglob("*.kernel")))
+    assert cache.read("b", "zen") is None
+
+
+def test_an_unwritable_install_uses_the_home_directory(install):
+    (install / "cpu/__pycache__").touch()  # a file in the way stops even root
+    cache.write("k", "zen", b"code")
+    assert cache.read("k", "zen") == b"code"
+    assert len(list((install / "home/jitcore").iterdir())) == 1
+
+
+def test_nowhere_to_write_is_no_error(install):
+    (install / "cpu/__pycache__").touch()
+    (install / "home").touch()
+    cache.write("k", "zen", b"code")
+    assert cache.read("k", "zen") is None
+
+
+@pytest.mark.parametrize("variable", ["JITCORE_CACHE_DIR", "NUMBA_CACHE_DIR"])
+def test_a_chosen_directory_is_the_only_one(install, monkeypatch, variable):
+    monkeypatch.setenv(variable, str(install / "chosen"))
+    cache.write("k", "zen", b"code")
+    (entry,) = install.rglob("*.kernel")
+    assert entry.is_relative_to(install / "chosen")

@@ -1,0 +1,125 @@
+import ctypes
+import mmap
+import platform
+import sys
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jitcore.cpu import launch
+from jitcore.cpu.native import kernel
+from jitcore.formats import FORMATS, layout_of, pack, reference
+from jitcore.quant import QuantizedTensor, dequantize, quantize
+from tests.quant.cases import (
+    BACKENDS,
+    REPRESENTATIVES,
+    as_if_large,
+    assert_same_bits,
+    assert_same_tensor,
+    cases,
+)
+
+CPU = BACKENDS[0]
+
+
+@settings(max_examples=200)
+@given(cases(REPRESENTATIVES), st.booleans(), st.sampled_from(["minmax", "mse"]), st.integers(1, 5))
+def test_same_bits_for_any_thread_count_tiling_and_store(case, symmetric, method, threads):
+    options = {**case.options, "symmetric": symmetric, "method": method}
+    expected = CPU.quantize(case.x, **options)
+    restored = CPU.dequantize(expected)
+    with as_if_large(threads):
+        assert_same_tensor(CPU.quantize(case.x, **options), expected)
+        assert_same_bits(CPU.dequantize(expected), restored)
+        given = {"scale": expected.scale, "zero_point": expected.zero_point}
+        assert_same_tensor(CPU.quantize(case.x, **case.options, **given), expected)
+
+
+@pytest.mark.parametrize("shape", [(301, 33), (33, 301), (9, 259, 5), (260, 48)])
+@pytest.mark.parametrize(
+    ("axis", "block_size"), [(None, None), (0, None), (1, None), (0, 3), (0, 200), (1, 16)]
+)
+def test_threads_that_share_groups_or_meet_inside_a_byte(shape, axis, block_size):
+    x = np.random.default_rng(0).standard_t(4, shape).astype(np.float32)
+    options = {"format": "uint4", "axis": axis, "block_size": block_size, "method": "mse"}
+    expected = CPU.quantize(x, **options)
+    with as_if_large(4):
+        assert_same_tensor(CPU.quantize(x, **options), expected)
+
+
+def test_an_unaligned_out_is_not_streamed_to():
+    q = quantize(np.arange(64, dtype=np.float32), "uint4")
+    with as_if_large(1):
+        assert_same_bits(dequantize(q, out=np.empty(65, np.float32)[1:]), dequantize(q))
+
+
+def before_a_guard_page(array):
+    """A copy that ends where unreadable memory begins."""
+    pages = np.frombuffer(mmap.mmap(-1, 2 * mmap.PAGESIZE), np.uint8)
+    guard = ctypes.c_void_p(pages.ctypes.data + mmap.PAGESIZE)
+    assert ctypes.CDLL(None).mprotect(guard, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    copy = pages[mmap.PAGESIZE - array.nbytes : mmap.PAGESIZE].view(array.dtype)
+    copy[:] = array.ravel()
+    return copy.reshape(array.shape)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
+@pytest.mark.parametrize("format", REPRESENTATIVES, ids=lambda row: row.name)
+@pytest.mark.parametrize("shape", [(1, 1), (3, 17), (2, 15), (3, 32), (17, 3)])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_nothing_past_a_buffer_is_read(format, shape, axis):
+    x = np.random.default_rng(0).standard_normal(shape, np.float32)
+    q = quantize(x, format.name, axis=axis)
+    buffers = launch.Buffers(*map(before_a_guard_page, (x, q.data, q.scale, q.zero_point)))
+    layout = layout_of(shape, axis, None)
+    assert launch.fit_and_encode(buffers, format, layout, symmetric=False, search=False)
+    launch.decode(buffers, format, layout)
+    assert_same_bits(buffers.values, dequantize(q))
+
+
+@pytest.mark.parametrize(("axis", "block_size"), [(0, None), (1, 16), (1, 5), (0, 2)])
+def test_indices_past_2_to_the_32(axis, block_size):
+    """The last rows of a tensor too large to make: its addresses are moved back to fit them."""
+    format, rows, skipped = FORMATS["uint4"], 4, 2**33
+    x = np.random.default_rng(0).standard_normal((rows, 48), np.float32)
+    expected = quantize(x, "uint4", axis=axis, block_size=block_size)
+    layout = layout_of((skipped + rows, 48), axis, block_size)
+    before = layout_of((skipped, 48), axis, block_size)
+    outputs = [np.zeros_like(a) for a in (expected.data, expected.scale, expected.zero_point)]
+    columns = layout.inner > 1
+
+    def drive(values, program, start, stop, tile):
+        seat = launch._Seat(launch.Buffers(values, *outputs), layout, program)
+        seat.reserve(launch.RANGE_SCRATCH, layout.inner, layout)
+        seat.job.tile = tile
+        seat.job.values -= 4 * before.size
+        seat.job.codes -= before.size // 2
+        seat.job.scale -= 4 * before.groups
+        seat.job.zero -= before.groups
+        assert kernel("driver.drive").call(ctypes.byref(seat.job), start, stop) == 0
+
+    fitting = launch._fitting("float32", columns, format.name, False, False, False)
+    drive(x, fitting, before.slabs, layout.slabs, tile=1)
+    assert_same_tensor(QuantizedTensor(*outputs, "uint4", x.shape, axis, block_size), expected)
+    restored = np.zeros_like(x)
+    decoding = launch._conversion("sweeps.decode", "float32", columns, format.name, False)
+    drive(restored, decoding, before.size, layout.size, tile=0)
+    assert_same_bits(restored, dequantize(expected))
+
+
+@pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="uses fenv")
+def test_the_caller_s_rounding_mode_is_ignored_and_kept():
+    x, format = np.float32([0.5, 1.5, 2.5, -0.7]), FORMATS["int8"]
+    expected = pack(reference.encode(x, np.float32(1), np.float32(0), format), format)
+    quantize(x, scale=1)  # compiling under another mode is not the subject
+    libm, upward, one, small = ctypes.CDLL("libm.so.6"), 0x800, 1.0, 1e-30
+    libm.fesetround(upward)
+    try:
+        q = quantize(x, scale=1)
+        still_upward = one + small > one
+    finally:
+        libm.fesetround(0)
+    assert still_upward
+    assert_same_bits(q.data, expected)

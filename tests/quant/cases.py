@@ -1,0 +1,177 @@
+"""What the property tests run on: every row of BACKENDS, with every row of FORMATS."""
+
+from collections.abc import Callable
+from contextlib import contextmanager
+from dataclasses import dataclass
+from math import prod
+from unittest import mock
+
+import ml_dtypes
+import numpy as np
+from hypothesis import strategies as st
+
+from jitcore.cpu import launch, threads
+from jitcore.formats import FORMATS, Format, pack, reference
+from jitcore.quant import dequantize, functions, quantize
+
+SENTINEL, GUARD = 0xA5, 64
+
+
+@contextmanager
+def guarded_outputs():
+    """Outputs start as garbage, between sentinels that must survive."""
+    blocks = []
+
+    def allocate(shape, dtype):
+        size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+        blocks.append(np.full(size + 2 * GUARD, SENTINEL, np.uint8))
+        return blocks[-1][GUARD:-GUARD].view(dtype).reshape(shape)
+
+    with mock.patch.object(functions, "allocate", allocate):
+        yield
+    for block in blocks:
+        assert (block[:GUARD] == SENTINEL).all() and (block[-GUARD:] == SENTINEL).all()
+
+
+@contextmanager
+def as_if_large(thread_count):
+    """Small arrays get what large ones do: threads, pieces, tiles and streaming stores."""
+    limits = {"ELEMENTS_PER_THREAD": 1, "ELEMENTS_PER_PIECE": 100, "TILE_ELEMENTS": 40}
+    with (
+        mock.patch.multiple(launch, STREAMING_BYTES=0, **limits),
+        mock.patch.object(threads, "_count", thread_count),
+    ):
+        yield
+
+
+@dataclass(frozen=True)
+class Backend:
+    """The public functions on some device, taking and giving host arrays."""
+
+    name: str
+    quantize: Callable
+    dequantize: Callable
+
+
+BACKENDS = [Backend("cpu", guarded_outputs()(quantize), guarded_outputs()(dequantize))]
+# One format for each way of encoding and packing, for tests that vary something else.
+REPRESENTATIVES = list({(row.codec, row.bits): row for row in FORMATS.values()}.values())
+
+
+def error_bound(format, x, scale):
+    """How far minmax may move each element: half a step, plus float32's rounding."""
+    half_step = {"integer": scale / 2}[format.codec]
+    return half_step + 2.0**-22 * (np.abs(x) + 2**format.bits * scale)
+
+
+@dataclass(frozen=True)
+class Case:
+    x: np.ndarray
+    format: Format
+    axis: int | None = None
+    block_size: int | None = None
+
+    @property
+    def options(self):
+        return {"format": self.format.name, "axis": self.axis, "block_size": self.block_size}
+
+    @property
+    def groups(self):
+        return reference.group_index(self.x.shape, self.axis, self.block_size)[0]
+
+    @property
+    def scale_shape(self):
+        return reference.group_index(self.x.shape, self.axis, self.block_size)[1]
+
+    def spread(self, parameter):
+        """A scale or zero point for each element."""
+        return np.zeros(self.x.shape) if parameter is None else parameter.ravel()[self.groups]
+
+
+def assert_same_bits(actual, expected):
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    as_integers = f"u{actual.dtype.itemsize}"
+    np.testing.assert_array_equal(actual.view(as_integers), expected.view(as_integers))
+
+
+def assert_same_tensor(actual, expected):
+    assert_same_bits(actual.data, expected.data)
+    assert_same_bits(actual.scale, expected.scale)
+    assert (actual.zero_point is None) == (expected.zero_point is None)
+    if expected.zero_point is not None:
+        assert_same_bits(actual.zero_point, expected.zero_point)
+
+
+def assert_matches_reference(backend, case, symmetric=False, method="minmax"):
+    q = backend.quantize(case.x, **case.options, symmetric=symmetric, method=method)
+    scale, zero = reference.find_parameters(
+        case.x, case.format, case.axis, case.block_size, symmetric, method
+    )
+    assert_same_bits(q.scale, scale)
+    if symmetric and case.format.signed:
+        assert q.zero_point is None
+    else:
+        assert_same_bits(q.zero_point, zero)
+    codes = reference.encode(case.x, case.spread(scale), case.spread(zero), case.format)
+    assert_same_bits(q.data, pack(codes, case.format))
+    with np.errstate(over="ignore"):
+        values = reference.decode(codes, case.spread(scale), case.spread(zero)).astype(case.x.dtype)
+    assert_same_bits(backend.dequantize(q, case.x.dtype), values)
+
+
+# Lengths on both sides of whole vectors, so that values land in heads, bodies and tails.
+_LENGTHS = st.sampled_from([1, 2, 3, 5, 15, 16, 17, 31, 32, 33, 48, 64, 67])
+_SHAPES = st.one_of(
+    st.tuples(_LENGTHS, st.integers(1, 5)),
+    st.tuples(st.integers(1, 9), _LENGTHS),
+    st.tuples(st.integers(1, 3), st.integers(1, 5), _LENGTHS),
+    st.tuples(st.integers(1, 300)),
+    st.lists(st.integers(0, 3), max_size=4).map(tuple),
+)
+
+
+@st.composite
+def values(draw, shape, dtype, finite=True):
+    """Noise, ties or a constant at any magnitude, with a few extreme values dropped in."""
+    info = ml_dtypes.finfo(np.float32 if dtype == np.float64 else dtype)
+    largest, tiniest = float(info.max), float(info.smallest_subnormal)
+    rng = np.random.default_rng(draw(st.integers(0, 2**16)))
+    pattern = draw(
+        st.sampled_from(["noise", "noise", "positive", "negative", "ties", "constant", "zeros"])
+    )
+    x = {
+        "noise": rng.standard_t(4, shape),
+        "positive": rng.random(shape),
+        "negative": -rng.random(shape),
+        "ties": rng.integers(-30, 31, shape) / 2,
+        "constant": np.full(shape, 1.7),
+        "zeros": np.zeros(shape),
+    }[pattern]
+    edges = [tiniest, 100 * tiniest, float(info.smallest_normal), largest / 2, largest]
+    magnitude = draw(st.just(1.0) | st.sampled_from(edges) | st.floats(tiniest, largest))
+    x = np.array(np.clip(x * magnitude, -largest, largest))
+    extremes = [0.0, 7.0, 127.0, *edges] + ([] if finite else [np.inf, np.nan])
+    for _ in range(draw(st.integers(0, 3)) if x.size else 0):
+        where = draw(st.just(-1) | st.integers(0, x.size - 1))
+        x.flat[where] = draw(st.sampled_from(extremes)) * draw(st.sampled_from([1, -1]))
+    return x.astype(dtype)
+
+
+@st.composite
+def cases(draw, formats=FORMATS, dtype=np.float32, finite=True):
+    shape = draw(_SHAPES)
+    axis = draw(st.sampled_from([*range(len(shape)), None]))
+    block_size = None if axis is None else draw(st.none() | _LENGTHS)
+    format = draw(st.sampled_from([FORMATS.get(row, row) for row in formats]))
+    return Case(draw(values(shape, dtype, finite)), format, axis, block_size)
+
+
+@st.composite
+def parameters(draw, case):
+    """A scale and a zero point to give. Powers of two make exact ties."""
+    rng = np.random.default_rng(draw(st.integers(0, 2**16)))
+    shape, format = case.scale_shape, case.format
+    choices = draw(st.sampled_from([[1, 0.5, 2], [0.1, 0.013, 1 / 3], [1e-45, 1e-38, 3e38]]))
+    scale = rng.choice(np.float32(choices), prod(shape)).reshape(shape)
+    zero = rng.integers(format.lowest, format.highest + 1, prod(shape)).reshape(shape)
+    return scale, zero.astype(format.dtype) if draw(st.booleans()) else None
