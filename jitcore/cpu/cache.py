@@ -7,7 +7,6 @@ import hashlib
 import os
 import sys
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 
 _PACKAGE = Path(__file__).parent
@@ -27,7 +26,6 @@ def directories() -> list[Path]:
     return found
 
 
-@cache
 def _source_digest() -> bytes | None:
     """A digest of every file that a kernel can be built from, or None if they cannot be read."""
     digest = hashlib.sha256()
@@ -40,10 +38,13 @@ def _source_digest() -> bytes | None:
     return digest.digest() if files else None
 
 
+_sources = _source_digest()
+
+
 def _file_name(name: str, target: str) -> str | None:
-    if (sources := _source_digest()) is None:
+    if _sources is None:
         return None
-    return f"{name}.{hashlib.sha256(sources + target.encode()).hexdigest()[:20]}.kernel"
+    return f"{name}.{hashlib.sha256(_sources + target.encode()).hexdigest()[:20]}.kernel"
 
 
 def _checksum(file_name: str, payload: bytes) -> bytes:
@@ -65,7 +66,8 @@ def read(name: str, target: str) -> bytes | None:
 
 def write(name: str, target: str, payload: bytes) -> None:
     """Store `payload` in the first directory that takes it, if any does."""
-    if (file_name := _file_name(name, target)) is None:
+    # After an edit or an upgrade under a running process, its code may be of either version.
+    if (file_name := _file_name(name, target)) is None or _source_digest() != _sources:
         return
     for directory in directories():
         partial = directory / f"{file_name}.{os.urandom(8).hex()}"

@@ -1,7 +1,8 @@
 """How Numba compiles a kernel: without fast math, exceptions or its runtime library."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeAlias, TypeVar, cast
 
 import numba
@@ -18,12 +19,24 @@ SIGNATURE = numba.int64(JOB, numba.int64, numba.int64)
 _OPTIONS = {"error_model": "numpy", "_nrt": False, "forceinline": True}
 
 
+@contextmanager
+def _jit_enabled() -> Iterator[None]:
+    """NUMBA_DISABLE_JIT is set to debug a user's own code. Kernels cannot run uncompiled."""
+    disabled, numba.config.DISABLE_JIT = numba.config.DISABLE_JIT, 0
+    try:
+        yield
+    finally:
+        numba.config.DISABLE_JIT = disabled
+
+
+@_jit_enabled()
 def helper(function: _Function) -> _Function:
     """Make a function callable from kernels."""
     compile = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
     return cast(_Function, compile(function))
 
 
+@_jit_enabled()
 def compile_kernel(source: KernelSource) -> tuple[Any, bytes | None]:
     """The compiled function, and its object code if that can be loaded without Numba."""
     compiled = numba.cfunc(SIGNATURE, **_OPTIONS)(source)

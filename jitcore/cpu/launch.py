@@ -15,7 +15,7 @@ from jitcore.cpu.threads import get_num_threads, run_parallel
 from jitcore.formats import FLOAT_TYPES, Array, Format, Layout
 from jitcore.formats.search import OFFSETS
 
-ELEMENTS_PER_THREAD = 1 << 18  # less work than this does not pay for waking a thread
+ELEMENTS_PER_THREAD = 1 << 19  # less work than this does not pay for waking a thread
 ELEMENTS_PER_PIECE = 1 << 24  # at most, so that an interrupt is noticed soon
 TILE_ELEMENTS = 1 << 11
 STREAMING_BYTES = 1 << 24  # an output this large would only push its input out of the cache
@@ -109,9 +109,10 @@ def fit_and_encode(
     program = _fitting(dtype, layout.inner > 1, format.name, streaming, symmetric, search)
     scratch = SEARCH_SCRATCH | RANGE_SCRATCH if search else RANGE_SCRATCH
     work = layout.size * (len(OFFSETS) if search else 1)
-    threads = _threads_for(work)
     slabs, cut = layout.slabs, _slab_cut(layout, format)
-    if layout.period == slabs and (threads == 1 or slabs >= 4 * cut * threads):
+    sharing = _threads_for(layout.size)
+    threads = max(1, min(_threads_for(work), slabs // (4 * cut)))
+    if layout.period == slabs and threads >= sharing:
         tile = min(max(1, TILE_ELEMENTS // (layout.block * layout.inner)), slabs)
         seats = [_Seat(buffers, layout, program) for _ in range(threads)]
         for seat in seats:
@@ -121,7 +122,7 @@ def fit_and_encode(
 
     # Groups too large to cache, or spread over the tensor: threads share each sweep and keep
     # totals of their own, which together must stay small beside the input.
-    seats = [_Seat(buffers, layout, program) for _ in range(threads)]
+    seats = [_Seat(buffers, layout, program) for _ in range(sharing)]
     counting = seats[: max(1, layout.group_size // 64)]
     for seat in counting:
         seat.reserve(scratch, layout.groups, layout)
@@ -132,7 +133,8 @@ class _Seat:
     """One thread's job, and the memory that its addresses point into."""
 
     def __init__(self, buffers: Buffers, layout: Layout, program: _Program) -> None:
-        self._buffers = values, codes, scale, zero_point = buffers
+        self._kept = buffers, program
+        values, codes, scale, zero_point = buffers
         self.job = Job(
             _address(values),
             _address(codes),

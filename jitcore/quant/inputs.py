@@ -9,6 +9,7 @@ import numpy as np
 from jitcore.errors import InvalidType
 from jitcore.formats import FLOAT_TYPES, Array
 
+_CACHE_LINE, _STRIP_COLUMNS, _STRIP_THRESHOLD = 64, 32, 1 << 15
 _DLPACK_TYPE_OFFSET = 20  # in a DLTensor, after the data pointer, the device and the rank
 _DLPACK_UINT, _DLPACK_BFLOAT = 1, 4
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -38,7 +39,18 @@ def as_floats(value: Any, name: str) -> Array:
             f"{name} must be an array of {', '.join(FLOAT_TYPES.values())}, got {got}; "
             f"convert it with np.asarray({name}, np.float32)"
         )
-    return np.asarray(array, order="C")
+    return array if array.flags.c_contiguous else _contiguous_copy(array)
+
+
+def _contiguous_copy(array: Array) -> Array:
+    if array.size < _STRIP_THRESHOLD or abs(array.strides[-1]) < _CACHE_LINE or array.ndim < 2:
+        return array.copy(order="C")
+    # NumPy transposes a row at a time and loses each cache line before it needs it again.
+    copy = np.empty(array.shape, array.dtype)
+    width = max(_STRIP_COLUMNS, _STRIP_THRESHOLD * array.shape[-1] // array.size)
+    for start in range(0, array.shape[-1], width):
+        copy[..., start : start + width] = array[..., start : start + width]
+    return copy
 
 
 def _from_dlpack(value: Any) -> Array:

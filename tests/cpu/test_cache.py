@@ -12,7 +12,7 @@ def install(tmp_path, monkeypatch):
         (tmp_path / name).parent.mkdir()
         (tmp_path / name).write_text("# source")
     monkeypatch.setattr(cache, "_PACKAGE", tmp_path / "cpu")
-    monkeypatch.setattr(cache, "_source_digest", cache._source_digest.__wrapped__)
+    monkeypatch.setattr(cache, "_sources", cache._source_digest())
     for name in ("JITCORE_CACHE_DIR", "NUMBA_CACHE_DIR"):
         monkeypatch.delenv(name, raising=False)
     for name in ("XDG_CACHE_HOME", "LOCALAPPDATA"):
@@ -30,6 +30,9 @@ def test_an_entry_is_for_one_name_and_target():
 def test_editing_any_source_retires_every_entry(install, file):
     cache.write("k", "zen", b"code")
     (install / file).write_text("# edited")
+    cache.write("compiled meanwhile", "zen", b"code")
+    assert len(list(install.rglob("*.kernel"))) == 1
+    cache._sources = cache._source_digest()  # as in the next process
     assert cache.read("k", "zen") is None
 
 

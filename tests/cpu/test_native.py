@@ -66,8 +66,9 @@ def test_a_damaged_kernel_is_compiled_again(tmp_path, monkeypatch):
     assert [is_compiled(), is_compiled()] == [True, False]
 
 
-def test_a_cpu_without_extensions_gives_the_same_bits():
-    assert finish(start(ON_A_GENERIC_CPU, NUMBA_CPU_NAME="generic")) == "same bits"
+def test_a_cpu_without_extensions_gives_the_same_bits_even_with_the_jit_disabled(tmp_path):
+    settings = {"NUMBA_CPU_NAME": "generic", "NUMBA_DISABLE_JIT": 1, "JITCORE_CACHE_DIR": tmp_path}
+    assert finish(start(ON_A_GENERIC_CPU, **settings)) == "same bits"
 
 
 def test_cpu_name_is_one_line():

@@ -105,6 +105,12 @@ def test_memory_mapped_input(tmp_path):
     assert_same_tensor(quantize(np.load(tmp_path / "x.npy", mmap_mode="r")), quantize(X))
 
 
+@pytest.mark.parametrize("shape", [(301, 1100), (70, 30, 21)])
+def test_large_transposed_input(shape):
+    x = np.random.default_rng(0).standard_normal(shape, np.float32).T
+    assert_same_tensor(quantize(x, axis=1), quantize(x.copy(order="C"), axis=1))
+
+
 def test_dlpack_input():
     class Foreign:
         __dlpack__, __dlpack_device__ = X.__dlpack__, X.__dlpack_device__
