@@ -48,6 +48,15 @@ def optimize(
         str | None, _option(_WEIGHTS, "KIND", "One scale per tensor, channel or block.")
     ] = None,
     block_size: Annotated[int | None, _option(_WEIGHTS, "N", "Weights that share a scale.")] = None,
+    integer_matmul: Annotated[
+        bool | None,
+        _option(
+            _WEIGHTS,
+            None,
+            "Multiply by the codes, in less memory, or decode them as the model loads.",
+            "--integer-matmul/--float-matmul",
+        ),
+    ] = None,
     exclude: Annotated[
         list[str] | None, _option(_WEIGHTS, "GLOB", "Keep these tensors or nodes in float.")
     ] = None,
@@ -71,6 +80,7 @@ def optimize(
             "weights": weights,
             "granularity": granularity,
             "block_size": block_size,
+            "integer_matmul": integer_matmul,
             "exclude": exclude,
         }
         settings = layered(

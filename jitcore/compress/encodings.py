@@ -34,8 +34,10 @@ class Plan:
 
     @property
     def by_columns(self) -> bool:
-        """Whether the matrix is stored transposed, as a product reads it, for it alone."""
-        return self.product is not None and not self.lookups and not self.others
+        """Whether each channel is stored as a column, as a matrix product reads it."""
+        if self.lookups:
+            return False
+        return self.product is not None or self.layout.perm == [1, 0]
 
     @property
     def in_pairs(self) -> bool:
@@ -59,7 +61,7 @@ class Encoder:
         self._plan, self._g = plan, editor
         self._shape = tuple(plan.tensor.shape.numpy())
         codes, scales = rounded.codes(), rounded.scale
-        if plan.product is None and plan.scheme.granularity == "channel":
+        if not (plan.product or plan.by_columns) and plan.scheme.granularity == "channel":
             scales = scales.reshape(-1, 1)
         self._keeps_shape = self._can_keep_shape()
         if self._keeps_shape:
@@ -127,9 +129,9 @@ class Encoder:
 
     def _whole(self) -> ir.Value:
         g, layout = self._g, self._plan.layout
-        scales = self._spread(self._row_scales(), 1)
+        scales = self._spread(self._scales, 0 if self._plan.by_columns else 1)
         weight = g.op("Mul", g.op("Cast", self._codes, to=FLOAT), scales)
-        if not self._keeps_shape:
+        if not self._keeps_shape and not self._plan.by_columns:
             moved = tuple(layout.view[axis] for axis in layout.perm)
             if moved != (layout.rows, layout.columns):
                 weight = g.op("Reshape", weight, g.integers(moved))
@@ -141,7 +143,7 @@ class Encoder:
 
     def _row_scales(self) -> ir.Value:
         """The scales with an axis for the columns, which DequantizeLinear's vector lacks."""
-        if self._stored_scales.ndim == 1 and not self._keeps_shape:
+        if self._stored_scales.ndim == 1:
             return self._g.op("Unsqueeze", self._scales, axes=[1])
         return self._scales
 

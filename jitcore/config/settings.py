@@ -46,6 +46,7 @@ class Config:
     weights: str | None = None
     granularity: str | None = None
     block_size: int | None = None
+    integer_matmul: bool | None = None
     min_elements: int = 1024
     min_rank: int = 2
     exclude: Sequence[str] = ()
@@ -98,6 +99,8 @@ class Config:
             values["granularity"] = choose("granularity", self.granularity, GRANULARITIES)
         if self.block_size is not None:
             values["block_size"] = _whole("block_size", self.block_size, 2, 2**31 - 1)
+        if self.integer_matmul is not None:
+            _flag("integer_matmul", self.integer_matmul)
         if self.opset is not None:
             values["opset"] = _whole("opset", self.opset, 7)
         return values

@@ -11,17 +11,17 @@ class Target:
     runtime: str
     max_opset: int
     """jitcore never raises a model's opset past this."""
-    integer_matmul: tuple[str, ...]
-    """Weight formats for which DequantizeLinear before MatMul becomes one fast kernel."""
+    integer_matmul: bool
+    """Whether DequantizeLinear before MatMul becomes one kernel that is known to be fast."""
 
 
 TARGETS = {
     target.name: target
     for target in (
-        Target("cpu", "onnxruntime, CPU provider", 25, ("int8", "int4")),
-        Target("gpu", "onnxruntime, CUDA provider", 23, ()),
-        Target("mobile", "onnxruntime on Android and iOS", 21, ("int8", "int4")),
-        Target("edge", "onnxruntime on small Linux boards", 21, ("int8", "int4")),
-        Target("wasm", "onnxruntime-web, WebAssembly", 21, ()),
+        Target("cpu", "onnxruntime, CPU provider", 25, integer_matmul=True),
+        Target("gpu", "onnxruntime, CUDA provider", 23, integer_matmul=False),
+        Target("mobile", "onnxruntime on Android and iOS", 21, integer_matmul=True),
+        Target("edge", "onnxruntime on small Linux boards", 21, integer_matmul=True),
+        Target("wasm", "onnxruntime-web, WebAssembly", 21, integer_matmul=False),
     )
 }

@@ -1,6 +1,8 @@
 """A model's declarations: checking its nodes, fixing input shapes, dropping stale annotations."""
 
+import operator
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 import onnx
 import onnx_ir as ir
@@ -41,7 +43,8 @@ def _fault_of(node: ir.Node, opset: int) -> str | None:
         held = node.attributes.get(name)
         if held is None and declared.required:
             return f"lacks its attribute {name}"
-        if held is not None and held.type != (wanted := ir.AttributeType(int(declared.type))):
+        wanted = ir.AttributeType(operator.index(cast(int, declared.type)))
+        if held is not None and held.type != wanted:
             return f"has an attribute {name} that is not of type {wanted.name}"
     return None
 

@@ -82,14 +82,14 @@ def _obstacle_at(node: ir.Node, old: int, new: int) -> str | None:
     )
     if redefined:
         return f"means something else in opset {new}"
-    successor = _RENAMED.get(node.op_type, node.op_type) if new > 10 else node.op_type
-    if runtime.runs(node.op_type, old) and not runtime.runs(successor, new):
+    if node.op_type in ("Upsample", "Scatter"):
+        return None  # their adapters write the operators that replaced them
+    if runtime.runs(node.op_type, old) and not runtime.runs(node.op_type, new):
         return f"does not run in onnxruntime at opset {new}"
     return None
 
 
 _COORDINATES = "coordinate_transformation_mode"
-_RENAMED = {"Upsample": "Resize", "Scatter": "ScatterElements"}
 
 
 def _changed_in(version: int, *op_types: str) -> Callable[[Adapter], Adapter]:
@@ -116,7 +116,7 @@ def _batch_normalization(node: ir.Node, g: Editor) -> Replacement:
 
 @_changed_in(10, "TopK")
 def _top_k(node: ir.Node, g: Editor) -> Replacement:
-    return g.like(node, node.inputs[0], k=[attribute(node, "k")]).outputs
+    return g.like(node, node.inputs[0], g.integers([attribute(node, "k")]), k=None).outputs
 
 
 def _scalar_like(data: ir.Value, number: float | None, g: Editor) -> ir.Value | None:

@@ -7,13 +7,10 @@ What the IR looks like where onnx_ir has no form of its own:
   value is its SparseTensorProto.
 - A string attribute that is not UTF-8 is `bytes`.
 - In IR 3, initializers are not in `graph.inputs`; they are listed there again on writing.
-
-`from_proto` refuses the result of `to_proto(weights=False)`, whose tensors lack data. To change a
-model as a proto without loading its weights, use `transform_proto`.
 """
 
 from jitcore.io.fields import VerbatimType, read_type, write_type
-from jitcore.io.reading import copy_model, file_size, from_proto, read_model, transform_proto
+from jitcore.io.reading import copy_model, file_size, from_proto, read_model
 from jitcore.io.writing import StagedModel, serialized_size, stage_model, to_proto
 
 __all__ = [
@@ -27,6 +24,5 @@ __all__ = [
     "serialized_size",
     "stage_model",
     "to_proto",
-    "transform_proto",
     "write_type",
 ]

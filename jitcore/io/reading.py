@@ -1,7 +1,7 @@
 """Getting a checked, private onnx_ir.Model from a file, a ModelProto or another Model."""
 
 import mmap
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -50,17 +50,6 @@ def from_proto(proto: onnx.ModelProto) -> ir.Model:
 
 def copy_model(model: ir.Model) -> ir.Model:
     """Return a checked copy that shares its weights with `model`, read-only."""
-    return transform_proto(model, lambda proto: proto)
-
-
-def transform_proto(
-    model: ir.Model, transform: Callable[[onnx.ModelProto], onnx.ModelProto]
-) -> ir.Model:
-    """Return a copy of `model` that has been through `transform`, such as a version conversion.
-
-    The proto is small at any model size: tensors over 1 KB appear in it as external data, and are
-    shared with the result wherever `transform` moves them.
-    """
     sharer = TensorSharer()
     set_aside: dict[str, ir.TensorProtocol] = {}
 
@@ -82,7 +71,7 @@ def transform_proto(
         return tensor
 
     with _naming("Cannot use this model."):
-        copy = decode_model(transform(encode_model(model, detach)), attach)
+        copy = decode_model(encode_model(model, detach), attach)
     copy.meta[ORIGIN] = model.meta.get(ORIGIN) or Origin(None, tuple(sharer.files))
     return copy
 

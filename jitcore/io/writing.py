@@ -25,17 +25,9 @@ MAX_INLINE_BYTES = 2**31 - 2**20
 _MAX_SHAPE_VECTOR_BYTES = 1 << 16
 
 
-def to_proto(model: ir.Model, *, weights: bool = True) -> onnx.ModelProto:
-    """Return the model as one self-contained ModelProto.
-
-    With `weights=False`, dense initializers and Constants over 1024 bytes have no data.
-    """
-
-    def write_data(proto: onnx.TensorProto, tensor: ir.TensorProtocol, is_weight: bool) -> None:
-        if weights or not is_weight or tensor.nbytes <= wire.SMALL:
-            write_inline(proto, tensor)
-
-    return encode_model(model, write_data)
+def to_proto(model: ir.Model) -> onnx.ModelProto:
+    """Return the model as one self-contained ModelProto."""
+    return encode_model(model, lambda proto, tensor, _: write_inline(proto, tensor))
 
 
 def serialized_size(model: ir.Model) -> int:

@@ -6,8 +6,7 @@ from abc import abstractmethod
 import onnx_ir as ir
 
 from jitcore import runtime
-from jitcore.compress import compress_mapping, compress_weights, plan_compression
-from jitcore.compress.encodings import Plan
+from jitcore.compress import Planner, compress_mapping, compress_weights
 from jitcore.config import TARGETS, Config
 from jitcore.errors import UnsupportedOperation
 from jitcore.graph.editor import Editor
@@ -124,16 +123,11 @@ class WeightCompression(BuiltinPass):
 
     def _raise_opset(self, editor: Editor, config: Config, workspace: Workspace) -> None:
         """Go as far as the fast encodings need or, failing that, as far as any encoding does."""
-
-        def needed(available: int) -> int:
-            plans = plan_compression(editor, config, available)
-            return max((plan.opset for plan in plans if isinstance(plan, Plan)), default=0)
-
         old = editor.opset
         ceiling = max(old, config.opset or TARGETS[config.target].max_opset)
-        opset = needed(ceiling)
+        opset = Planner(editor, config, ceiling).needed_opset()
         if obstacle(editor, opset):
-            opset = needed(old)
+            opset = Planner(editor, config, old).needed_opset()
         if reason := "--opset forbids it" if opset > ceiling else obstacle(editor, opset):
             raise UnsupportedOperation(
                 f"{config.weights} weights need opset {opset}, and this model cannot be raised "

@@ -5,7 +5,7 @@ import onnx
 import onnx.inliner
 import onnx_ir as ir
 import pytest
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, helper
 from onnx.helper import make_node
 
 from jitcore.io.models import (
@@ -15,7 +15,6 @@ from jitcore.io.models import (
     serialized_size,
     stage_model,
     to_proto,
-    transform_proto,
 )
 from tests.io.builders import (
     FLOAT,
@@ -264,28 +263,6 @@ def test_initializers_of_a_function_body_become_constants():
     function.graph.register_initializer(value)
     function[1].replace_input_with(1, value)
     np.testing.assert_array_equal(run(to_proto(model)), run(weights_everywhere()))
-
-
-def test_without_weights_large_tensors_keep_all_but_their_data():
-    proto = to_proto(from_proto(weights_everywhere()), weights=False)
-    assert proto.ByteSize() < 1024
-    large, small = proto.graph.initializer
-    assert large == TensorProto(name="w", data_type=FLOAT, dims=[32, 32])
-    assert numpy_helper.to_array(small)
-    inferred = onnx.shape_inference.infer_shapes(proto, strict_mode=True)
-    assert info("b") in inferred.graph.value_info
-
-
-def test_weights_find_their_places_again_after_a_version_conversion():
-    def convert(proto):
-        assert proto.ByteSize() < 1024
-        return onnx.version_converter.convert_version(
-            onnx.inliner.inline_local_functions(proto), 21
-        )
-
-    result = to_proto(transform_proto(from_proto(weights_everywhere()), convert))
-    assert result.opset_import[0].version == 21
-    np.testing.assert_array_equal(run(result), run(weights_everywhere()))
 
 
 def vandalize(model):

@@ -1,0 +1,103 @@
+"""Choosing, for each constant of a graph, whether and in which encoding to compress it."""
+
+import dataclasses
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from jitcore.compress.encodings import Plan
+from jitcore.compress.scheme import Scheme, unfit_by_config
+from jitcore.compress.weights import FLOATS, NotAWeight, Reader, readers_of
+from jitcore.config import TARGETS, Config
+from jitcore.graph.editor import Editor
+from jitcore.graph.nodes import attribute, defined_in, graphs_in, is_op, optional, tensor_of
+
+# The block sizes that onnxruntime's integer matrix kernels have.
+_FUSED_BLOCK_SIZES = (None, 16, 32, 64, 128, 256)
+
+
+class Planner:
+    """Plans weights for a model that may be raised to `opset`, without reading their data."""
+
+    def __init__(self, editor: Editor, config: Config, opset: int) -> None:
+        self._editor, self._config, self._opset = editor, config, opset
+        self._has_cache = _has_key_value_cache(editor.model)
+
+    def candidates(self) -> Iterator[tuple[ir.Value, ir.TensorProtocol]]:
+        """Every stored float tensor that is more than a scalar."""
+        for graph in graphs_in(self._editor.model.graph):
+            for value in defined_in(graph):
+                tensor = value.const_value if value.is_graph_input() else tensor_of(value)
+                if tensor is not None and tensor.dtype in FLOATS and tensor.size != 1:
+                    yield value, tensor
+
+    def needed_opset(self) -> int:
+        needed = 0
+        for value, tensor in self.candidates():
+            try:
+                needed = max(needed, self.plan(value, tensor).opset)
+            except NotAWeight:
+                continue
+        return needed
+
+    def plan(self, value: ir.Value, tensor: ir.TensorProtocol) -> Plan:
+        """Raises NotAWeight."""
+        shape, config = tuple(tensor.shape.numpy()), self._config
+        if value.is_graph_input():
+            raise NotAWeight("also an input of the model, so that callers may replace it")
+        if reason := unfit_by_config([value.name], shape, config):
+            raise NotAWeight(reason)
+        readers = readers_of(value, shape)
+        if reason := unfit_by_config([reader.node.name for reader in readers], shape, config):
+            raise NotAWeight(reason)
+        # Where readers disagree on the channels, a layer's view counts for more than a lookup's.
+        layout = min(readers, key=lambda reader: reader.node.op_type == "Gather").layout
+        scheme = Scheme.of(config)
+        agreeing = [reader for reader in readers if reader.layout == layout and len(shape) == 2]
+        lookups = tuple(reader for reader in agreeing if _is_row_lookup(reader, value))
+        rest = [reader for reader in readers if reader not in lookups]
+        plan = Plan(value, tensor, layout, scheme, None, lookups, others=bool(rest))
+        # Two products on one weight are not fused, and would then dequantize it on every run.
+        if len(rest) == 1 and rest[0] in agreeing and self._wants_integer_matmul(scheme):
+            fused = dataclasses.replace(plan, product=rest[0], others=False)
+            if fused.opset <= self._opset and self._fuses(rest[0], scheme):
+                return fused
+        return plan
+
+    def _wants_integer_matmul(self, scheme: Scheme) -> bool:
+        """The int8 kernel wins on one token at a time, and on many it can lose to float."""
+        if self._config.integer_matmul is not None:
+            return self._config.integer_matmul
+        gains = scheme.format == "int4" or self._has_cache
+        return gains and TARGETS[self._config.target].integer_matmul
+
+    def _fuses(self, reader: Reader, scheme: Scheme) -> bool:
+        """Whether onnxruntime turns DequantizeLinear and this reader into one integer kernel."""
+        node, fact = reader.node, self._editor.fact
+        if not is_op(node, "MatMul", "Gemm") or reader.index != 1:
+            return False
+        bias = optional(node, 2)
+        return (
+            scheme.block_size in _FUSED_BLOCK_SIZES
+            and fact(node.inputs[1]).dtype == ir.DataType.FLOAT
+            and not fact(node.inputs[0]).computable
+            and attribute(node, "alpha", 1) == 1
+            and not attribute(node, "transA")
+            and (bias is None or attribute(node, "beta", 1) == 1)
+            and (bias is None or fact(bias).shape == (reader.layout.rows,))
+        )
+
+
+def _is_row_lookup(reader: Reader, value: ir.Value) -> bool:
+    node = reader.node
+    return is_op(node, "Gather") and node.inputs[0] is value and reader.layout.channels == (0,)
+
+
+def _has_key_value_cache(model: ir.Model) -> bool:
+    """Whether an input of heads is extended and handed back, as a decoder's cache is."""
+    return any(
+        is_op(node, "Concat", "Attention") and any(out.is_graph_output() for out in node.outputs)
+        for value in model.graph.inputs
+        if value.shape is not None and len(value.shape) == 4
+        for node in value.consumers()
+    )

@@ -1,0 +1,49 @@
+import pytest
+
+from jitcore.graph.editor import Editor
+from jitcore.graph.engine import RewriteLoop, RuleSet
+from jitcore.io.models import from_proto, to_proto
+from tests.graphs import ops
+from tests.traps.kit import build, f32
+
+
+def editor():
+    model = build("(float[2] x) => (float[2] y) { a = local.Neg(x) y = Neg(a) }")
+    return Editor(from_proto(model))
+
+
+def test_what_a_rule_builds_and_abandons_is_removed():
+    rules, g = RuleSet(), editor()
+
+    @rules.on("Neg")
+    def hesitates(node, g):
+        g.op("Add", node.inputs[0], f32(1))
+
+    assert not rules.apply(g)
+    g.finish()
+    assert ops(to_proto(g.model)) == ["Neg", "Neg"]
+    assert not g.model.graph.initializers
+
+
+def test_rules_see_only_the_standard_domain_and_can_be_disabled():
+    rules, g = RuleSet(), editor()
+
+    @rules.on("Neg")
+    def to_abs(node, g):
+        return g.op("Abs", node.inputs[0])
+
+    assert not rules.apply(g, disabled={"to_abs"})
+    assert rules.apply(g) == {"to_abs": 1}
+    assert ops(to_proto(g.model)) == ["Neg", "Abs"]
+    assert g.model.graph.outputs[0].name == "y"
+
+
+def test_a_loop_is_detected():
+    rules = RuleSet()
+
+    @rules.on("Neg")
+    def forever(node, g):
+        return g.op("Neg", node.inputs[0])
+
+    with pytest.raises(RewriteLoop, match="forever"):
+        rules.apply(editor())

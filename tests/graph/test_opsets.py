@@ -1,0 +1,63 @@
+import numpy as np
+import pytest
+
+import jitcore
+from tests.graphs import rewrite
+from tests.traps.kit import bn, build, f32, i64, rand
+
+# The oldest opset that has the form, and a body that reads x of [2, 4, 6, 6].
+OLD_FORMS = {
+    "slice": (7, "y = Slice<starts = [1, -4], ends = [3, 99], axes = [1, 3]>(x)", {}),
+    "squeeze": (7, "u = Unsqueeze<axes = [0, 2]>(x) y = Squeeze<axes = [0]>(u)", {}),
+    "squeeze_all": (7, "u = Unsqueeze<axes = [1]>(x) y = Squeeze(u)", {}),
+    "reduce": (7, "s = ReduceSum<axes = [1]>(x) y = ReduceMax<axes = [2], keepdims = 0>(s)", {}),
+    "reduce_all": (7, "y = ReduceMean(x)", {}),
+    "clip": (7, "y = Clip<max = 0.5>(x)", {}),
+    "pad": (7, "y = Pad<pads = [0, 0, 1, 2, 0, 0, 0, 1], value = 2.0>(x)", {}),
+    "top_k": (7, "y, i = TopK<k = 2, axis = 1>(x)", {}),
+    "softmax": (7, "y = Softmax(x)", {}),
+    "softmax_last": (7, "y = LogSoftmax<axis = 3>(x)", {}),
+    "hardmax": (11, "y = Hardmax<axis = -2>(x)", {}),
+    "split": (7, "a, b = Split<axis = 1>(x) c, y = Split<axis = 2, split = [2, 4]>(b)", {}),
+    "split_13": (13, "a, y = Split<axis = 1>(x)", {}),
+    "dropout": (7, "y = Dropout<ratio = 0.3>(x)", {}),
+    "batch_norm": (7, "y = BatchNormalization<spatial = 1>(x, s, o, m, v)", bn(4)),
+    "upsample_7": (7, "y = Upsample<scales = [1.0, 1.0, 1.5, 2.0]>(x)", {}),
+    "upsample_9": (9, 'y = Upsample<mode = "linear">(x, s)', {"s": f32([1, 1, 2, 2.5])}),
+    "resize_up": (10, "y = Resize(x, s)", {"s": f32([1, 1, 1.7, 3])}),
+    "resize_down": (10, "y = Resize(x, s)", {"s": f32([1, 1, 0.6, 0.4])}),
+    "scatter": (
+        9,
+        "y = Scatter<axis = 1>(x, i, u)",
+        {"i": np.full((2, 1, 6, 6), 2), "u": rand(2, 1, 6, 6)},
+    ),
+    "roi_align": (10, "y = RoiAlign(x, r, b)", {"r": f32([[1, 1, 4, 5]]), "b": i64([1])}),
+    "grid_sample": (16, 'y = GridSample<mode = "bicubic">(x, g)', {"g": rand(2, 3, 3, 2)}),
+    "dft": (17, "u = Unsqueeze(x, last) y = DFT(u)", {"last": i64([4])}),
+}
+
+
+def old_model(opset, body, weights):
+    text = f"(float[2,4,6,6] x) => (float[?] z) {{ {body} z = Reshape(y, flat) }}"
+    return build(text, opset, 4, flat=i64([-1]), **weights)
+
+
+@pytest.mark.parametrize(
+    ("name", "opset"),
+    [(name, n) for name, row in OLD_FORMS.items() for n in (10, 11, 13, 18, 21) if n > row[0]],
+)
+def test_old_forms_keep_their_meaning(name, opset):
+    config = jitcore.Config(level=1, opset=opset, dead_code_elimination=False)
+    result = rewrite(old_model(*OLD_FORMS[name]), config, x=[(2, 4, 6, 6)])
+    assert result.model.opset_import[0].version == opset
+
+
+def test_a_form_without_a_successor_is_refused():
+    model = old_model(10, "y = Resize(x, s)", {"s": f32([1, 1, 0.6, 2])})
+    with pytest.raises(jitcore.UnsupportedOperation, match="Resize means something else"):
+        jitcore.optimize(model, config=jitcore.Config(opset=13))
+
+
+def test_an_opset_is_never_lowered():
+    with pytest.raises(jitcore.UnsupportedOperation, match="only raises"):
+        jitcore.optimize(old_model(18, "y = Neg(x)", {}), config=jitcore.Config(opset=13))
