@@ -15,6 +15,9 @@ class Codec(Protocol):
 
     def encode(self, value: Value, zero: Value) -> Value: ...
 
+    def encode_in_range(self, value: Value) -> Value:
+        """`encode` without a zero point, for a finite value that needs no saturating."""
+
     def decode(self, code: Value, zero: Value) -> Value:
         """The value of a code whose other bits are clear."""
 
@@ -36,6 +39,9 @@ class IntegerCodec:
 
     def encode(self, value: Value, zero: Value) -> Value:
         return self._round(value.equals(value).where(value, 0), zero).view(I32)
+
+    def encode_in_range(self, value: Value) -> Value:
+        return (value + self._ROUNDER).view(I32)
 
     def decode(self, code: Value, zero: Value) -> Value:
         sign = -self._lowest

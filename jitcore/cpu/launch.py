@@ -12,7 +12,7 @@ import numpy as np
 from jitcore.cpu.job import FULL_PACE, RANGE_SCRATCH, SEARCH_SCRATCH, Job, Stage
 from jitcore.cpu.native import kernel
 from jitcore.cpu.threads import get_num_threads, run_parallel
-from jitcore.formats import FLOAT_TYPES, Array, Format, Layout
+from jitcore.formats import FLOAT_TYPES, FORMATS, Array, Format, Layout
 from jitcore.formats.search import OFFSETS
 
 ELEMENTS_PER_THREAD = 1 << 19  # less work than this does not pay for waking a thread
@@ -80,8 +80,10 @@ def _fitting(
                 errors,
                 _Step("scales.judge", (), offset),
             ]
-    steps.append(_Step("sweeps.encode", (dtype, columns, format, streaming), pace=FULL_PACE - 1))
-    return _Program(*steps)
+    options: tuple[str | bool, ...] = (dtype, columns, format, streaming)
+    if symmetric and FORMATS[format].signed and not search:
+        options += (True,)  # in range: the scale is the largest magnitude over the highest code
+    return _Program(*steps, _Step("sweeps.encode", options, pace=FULL_PACE - 1))
 
 
 def encode(buffers: Buffers, format: Format, layout: Layout) -> None:

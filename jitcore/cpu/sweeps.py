@@ -63,7 +63,10 @@ def errors(dtype: str, columns: bool, format_name: str) -> KernelSource:
     return _walk(operation, columns)
 
 
-def encode(dtype: str, columns: bool, format_name: str, streaming: bool) -> KernelSource:
+def encode(
+    dtype: str, columns: bool, format_name: str, streaming: bool, in_range: bool = False
+) -> KernelSource:
+    """Write codes. `in_range` promises that there are no zero points and nothing saturates."""
     format = FORMATS[format_name]
     codec = CODECS[format.codec](format)
 
@@ -74,7 +77,8 @@ def encode(dtype: str, columns: bool, format_name: str, streaming: bool) -> Kern
         def step(index: Value, count: Value | None) -> None:
             _prefetch(groups, dtype, index)
             x = _read(groups, dtype, index, count)
-            codes.store(index, codec.encode(x / scale, zero), count, streaming)
+            code = codec.encode_in_range(x / scale) if in_range else codec.encode(x / scale, zero)
+            codes.store(index, code, count, streaming)
 
         return step
 
