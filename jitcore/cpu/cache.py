@@ -26,10 +26,14 @@ def directories() -> list[Path]:
     return found
 
 
-def _source_digest() -> bytes | None:
-    """A digest of every file that a kernel can be built from, or None if they cannot be read."""
+def _source_digest(family: str) -> bytes | None:
+    """A digest of every file that a kernel can be built from, or None if they cannot be read.
+
+    A family of kernels is a subpackage, which uses this package's modules and no other family's.
+    """
     digest = hashlib.sha256()
-    files = sorted([*_PACKAGE.glob("*.py"), *(_PACKAGE.parent / "formats").glob("*.py")])
+    folders = {_PACKAGE, _PACKAGE / family, _PACKAGE.parent / "formats"}
+    files = sorted(file for folder in folders for file in folder.glob("*.py"))
     try:
         for file in files:
             digest.update(file.read_bytes())
@@ -38,13 +42,19 @@ def _source_digest() -> bytes | None:
     return digest.digest() if files else None
 
 
-_sources = _source_digest()
+_FAMILIES = ["", *(marker.parent.name for marker in _PACKAGE.glob("*/__init__.py"))]
+_sources = {family: _source_digest(family) for family in _FAMILIES}
+
+
+def _family(name: str) -> str:
+    first = name.partition(".")[0]
+    return first if first in _sources else ""
 
 
 def _file_name(name: str, target: str) -> str | None:
-    if _sources is None:
+    if (sources := _sources[_family(name)]) is None:
         return None
-    return f"{name}.{hashlib.sha256(_sources + target.encode()).hexdigest()[:20]}.kernel"
+    return f"{name}.{hashlib.sha256(sources + target.encode()).hexdigest()[:20]}.kernel"
 
 
 def _checksum(file_name: str, payload: bytes) -> bytes:
@@ -67,7 +77,8 @@ def read(name: str, target: str) -> bytes | None:
 def write(name: str, target: str, payload: bytes) -> None:
     """Store `payload` in the first directory that takes it, if any does."""
     # After an edit or an upgrade under a running process, its code may be of either version.
-    if (file_name := _file_name(name, target)) is None or _source_digest() != _sources:
+    family, file_name = _family(name), _file_name(name, target)
+    if file_name is None or _source_digest(family) != _sources[family]:
         return
     for directory in directories():
         partial = directory / f"{file_name}.{os.urandom(8).hex()}"

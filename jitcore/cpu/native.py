@@ -50,7 +50,7 @@ def _load_or_compile(builder: str, options: tuple[str | bool, ...]) -> Kernel:
 
     from jitcore.cpu.compiler import compile_kernel
 
-    module, _, function = builder.partition(".")
+    module, _, function = builder.rpartition(".")
     build = getattr(importlib.import_module(f"jitcore.cpu.{module}"), function)
     compiled, object_code = compile_kernel(build(*options))
     if object_code is not None:

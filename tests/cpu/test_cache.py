@@ -12,7 +12,7 @@ def install(tmp_path, monkeypatch):
         (tmp_path / name).parent.mkdir()
         (tmp_path / name).write_text("# source")
     monkeypatch.setattr(cache, "_PACKAGE", tmp_path / "cpu")
-    monkeypatch.setattr(cache, "_sources", cache._source_digest())
+    monkeypatch.setattr(cache, "_sources", {"": cache._source_digest("")})
     for name in ("JITCORE_CACHE_DIR", "NUMBA_CACHE_DIR"):
         monkeypatch.delenv(name, raising=False)
     for name in ("XDG_CACHE_HOME", "LOCALAPPDATA"):
@@ -32,7 +32,7 @@ def test_editing_any_source_retires_every_entry(install, file):
     (install / file).write_text("# edited")
     cache.write("compiled meanwhile", "zen", b"code")
     assert len(list(install.rglob("*.kernel"))) == 1
-    cache._sources = cache._source_digest()  # as in the next process
+    cache._sources = {"": cache._source_digest("")}  # as in the next process
     assert cache.read("k", "zen") is None
 
 
@@ -73,3 +73,11 @@ def test_a_chosen_directory_is_the_only_one(install, monkeypatch, variable):
     cache.write("k", "zen", b"code")
     (entry,) = install.rglob("*.kernel")
     assert entry.is_relative_to(install / "chosen")
+
+
+def test_a_family_of_kernels_depends_on_its_own_sources_too(install):
+    (cache._PACKAGE / "family").mkdir()
+    shared, own = cache._source_digest(""), cache._source_digest("family")
+    (cache._PACKAGE / "family" / "kernel.py").write_text("edited")
+    assert cache._source_digest("") == shared
+    assert cache._source_digest("family") != own
