@@ -17,6 +17,11 @@ if TYPE_CHECKING:
     from jitcore.errors import VerificationError as VerificationError
     from jitcore.io.tensors import load as load
     from jitcore.io.tensors import save as save
+    from jitcore.memory import Pool as Pool
+    from jitcore.memory import default_pool as default_pool
+    from jitcore.memory import empty as empty
+    from jitcore.memory import fill_zero as fill_zero
+    from jitcore.memory import zeros as zeros
     from jitcore.optimizer import Pipeline as Pipeline
     from jitcore.optimizer import Report as Report
     from jitcore.optimizer import Result as Result
@@ -41,6 +46,7 @@ _EXPORTS = {
         "VerificationError",
     ],
     "io.tensors": ["load", "save"],
+    "memory": ["Pool", "default_pool", "empty", "fill_zero", "zeros"],
     "optimizer": ["Pipeline", "Report", "Result", "optimize"],
     "passes": ["Pass", "get_pass", "register_pass"],
     "quant": ["QuantizedTensor", "dequantize", "quantize"],

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from jitcore.cpu import launch
 from jitcore.errors import InvalidType, InvalidValue
 from jitcore.formats import FLOAT_TYPES, Array, Format, layout_of
+from jitcore.memory import default_pool
 from jitcore.quant import checks
 from jitcore.quant.checks import Parameters
 from jitcore.quant.inputs import as_floats
@@ -19,7 +20,7 @@ Method: TypeAlias = Literal["minmax", "mse"]
 
 def allocate(shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
     """Uninitialized memory for a result. Every output of this module comes from here."""
-    return np.empty(shape, dtype)
+    return default_pool().empty(shape, dtype)
 
 
 def quantize(

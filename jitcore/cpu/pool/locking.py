@@ -1,0 +1,28 @@
+"""The spin lock that guards every pool's rings and counters. No system call runs under it.
+
+Python forks with the GIL held. While a fork is under way only threads that hold the GIL get the
+lock, so the child never inherits a change that is half made. Simply holding the lock across the
+fork would deadlock as soon as a fork hook, or another thread with the GIL, dropped an array.
+"""
+
+from typing import Any
+
+from numpy import int32
+
+from jitcore.cpu.compiler import helper
+from jitcore.cpu.pool.primitives import call_c, exchange
+from jitcore.cpu.pool.structs import HELD
+
+
+@helper
+def lock(state: Any) -> int:
+    """Take the lock. `publish(state.lock, result)` releases it."""
+    expected = 0
+    while True:
+        found: int = exchange(state.lock, expected, expected | HELD)
+        if found == expected:
+            return found
+        if found & HELD or (found and not int32(call_c(state.holds_gil, ()))):
+            call_c(state.sched_yield, ())
+            found = 0
+        expected = found

@@ -1,0 +1,61 @@
+"""How much a pool may cache."""
+
+import operator
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from jitcore.errors import InvalidType, InvalidValue
+
+SHARE = 8  # the default cap is one part in this many of the memory allowed
+LARGEST_DEFAULT = 2 << 30
+
+
+def check_cap(max_cached_bytes: int | None) -> int:
+    """The cap that a pool's argument asks for."""
+    if max_cached_bytes is None:
+        return min([LARGEST_DEFAULT, *(limit // SHARE for limit in memory_limits())])
+    try:
+        cap = operator.index(max_cached_bytes)
+    except TypeError:
+        cap = None
+    if cap is None or isinstance(max_cached_bytes, bool):
+        raise InvalidType(
+            f"max_cached_bytes must be an integer, or None for the default, "
+            f"got {max_cached_bytes!r}"
+        )
+    if cap < 0:
+        raise InvalidValue(f"max_cached_bytes must be 0 (cache nothing) or more, got {cap}")
+    return cap
+
+
+def memory_limits() -> Iterator[int]:
+    """Every known bound on this process's memory, in bytes."""
+    if sys.platform != "win32":
+        import resource
+
+        with suppress(OSError, ValueError):
+            if (pages := os.sysconf("SC_PHYS_PAGES")) > 0:
+                yield pages * os.sysconf("SC_PAGE_SIZE")
+        for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA):
+            if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+                yield limit
+    yield from container_limits(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup"))
+
+
+def container_limits(root: Path, membership: Path) -> Iterator[int]:
+    """The memory limits of this process's control groups and of their ancestors."""
+    groups = {Path()}
+    with suppress(OSError):
+        for line in membership.read_text(errors="replace").splitlines():
+            controllers, _, path = line.partition(":")[2].partition(":")
+            if not controllers or "memory" in controllers.split(","):
+                own = Path(path.lstrip("/"))
+                groups |= {own, *own.parents}
+    for group in groups:
+        version_2 = root / group / "memory.max", root / group / "memory.high"
+        for file in (*version_2, root / "memory" / group / "memory.limit_in_bytes"):
+            with suppress(OSError, ValueError):  # no limit is spelled "max"
+                yield int(file.read_text())

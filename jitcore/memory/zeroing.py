@@ -1,0 +1,37 @@
+"""`fill_zero`."""
+
+from typing import TypeVar
+
+import numpy as np
+
+from jitcore.cpu.pool.launch import BYTES_PER_THREAD, zero_bytes
+from jitcore.errors import InvalidType, InvalidValue
+from jitcore.formats import Array
+
+_Array = TypeVar("_Array", bound=Array)
+
+
+def fill_zero(a: _Array) -> _Array:
+    """Set every element of `a` to what `numpy.zeros` holds for its dtype, and return `a`.
+
+    It takes any strides, and touches no byte outside the elements.
+    """
+    if not isinstance(a, np.ndarray):
+        raise InvalidType(f"a must be a NumPy array, got {type(a).__name__}")
+    if not a.flags.writeable:
+        raise InvalidValue("a is read-only; pass a writable array")
+    plain, dtype = np.asarray(a), a.dtype
+    # References must be released, and the gaps in a view of some fields hold the other fields.
+    if a.nbytes >= BYTES_PER_THREAD and not dtype.hasobject and dtype.names is None:
+        plain = _in_memory_order(plain)
+        if plain.flags.c_contiguous:
+            zero_bytes(plain.ctypes.data, plain.nbytes)
+            return a
+    plain[...] = np.zeros((), dtype)
+    return a
+
+
+def _in_memory_order(a: Array) -> Array:
+    """A view of the same elements whose strides are not negative, and descend."""
+    forward = a[(*(slice(None, None, -1 if stride < 0 else 1) for stride in a.strides), ...)]
+    return forward.transpose(sorted(range(a.ndim), key=lambda axis: -forward.strides[axis]))
