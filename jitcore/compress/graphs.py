@@ -7,7 +7,7 @@ import numpy as np
 
 from jitcore.compress.encodings import Encoder, Plan
 from jitcore.compress.planning import Planner
-from jitcore.compress.scheme import TensorReport, recover, unfit_by_range, value_range
+from jitcore.compress.scheme import NO_SMALLER, TensorReport, recover, unfit_by_range, value_range
 from jitcore.compress.weights import NotAWeight, not_learned
 from jitcore.config import Config
 from jitcore.graph.editor import Editor
@@ -32,14 +32,15 @@ def compress_weights(
 def _compress(plan: Plan, editor: Editor) -> TensorReport:
     name, tensor, values = plan.value.name or "", plan.tensor, plan.tensor.numpy()
     low, high = value_range(values)
-    if reason := unfit_by_range(low, high) or not_learned(values, low, high):
+    looked_up = plan.product is None and not plan.others
+    if reason := unfit_by_range(low, high) or not_learned(values, low, high, looked_up=looked_up):
         raise NotAWeight(reason)
     matrix = plan.layout.matrix(values)
     matrix = np.ascontiguousarray(matrix.T if plan.by_columns else matrix)
     rounded = plan.scheme.round(matrix, *((1, 0) if plan.by_columns else (0, 1)))
     encoder = Encoder(plan, rounded, editor)
     if encoder.nbytes >= tensor.nbytes:
-        raise NotAWeight("its codes and scales would be no smaller")
+        raise NotAWeight(NO_SMALLER)
     _, error = recover(matrix, rounded)
     if not math.isfinite(error):
         raise NotAWeight(f"would overflow {values.dtype.name}")

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from jitcore.compress.scheme import (
+    NO_SMALLER,
     Scheme,
     TensorReport,
     recover,
@@ -25,6 +26,7 @@ def compress_mapping(
 
     Axis 0 holds the output channels and axis 1 the inputs, as in PyTorch.
     """
+    takes_all = config.min_elements == config.min_rank == 0
     for done, (name, values) in enumerate(tensors.items()):
         progress(done, len(tensors))
         if isinstance(values, QuantizedTensor):
@@ -35,7 +37,9 @@ def compress_mapping(
             scheme = _fitted(Scheme.of(config), values.ndim)
             rounded = scheme.round(values, 0, min(1, values.ndim - 1))
             recovered, error = recover(values, rounded)
-            if math.isfinite(error):
+            if rounded.nbytes >= values.nbytes and not takes_all:
+                unfit = NO_SMALLER
+            elif math.isfinite(error):
                 tensors[name] = recovered
                 yield scheme.report(name, values.nbytes, rounded.nbytes, error), rounded
                 continue

@@ -12,6 +12,8 @@ from jitcore.config import TARGETS, Config
 from jitcore.graph.editor import Editor
 from jitcore.graph.nodes import attribute, defined_in, graphs_in, is_op, optional, tensor_of
 
+REPLACEABLE = "also an input of the model, so that callers may replace it"
+
 # The block sizes that onnxruntime's integer matrix kernels have.
 _FUSED_BLOCK_SIZES = (None, 16, 32, 64, 128, 256)
 
@@ -44,7 +46,7 @@ class Planner:
         """Raises NotAWeight."""
         shape, config = tuple(tensor.shape.numpy()), self._config
         if value.is_graph_input():
-            raise NotAWeight("also an input of the model, so that callers may replace it")
+            raise NotAWeight(REPLACEABLE)
         if reason := unfit_by_config([value.name], shape, config):
             raise NotAWeight(reason)
         readers = readers_of(value, shape)

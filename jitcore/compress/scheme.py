@@ -11,6 +11,8 @@ from jitcore.config.settings import DEFAULT_BLOCK_SIZE
 from jitcore.formats import Array
 from jitcore.quant import QuantizedTensor, dequantize, quantize
 
+NO_SMALLER = "its codes and scales would be no smaller"
+
 _CHUNK = 1 << 18
 
 
@@ -87,9 +89,11 @@ def value_range(values: Array) -> tuple[float, float]:
 def unfit_by_range(low: float, high: float) -> str | None:
     if not (math.isfinite(low) and math.isfinite(high)):
         return "holds NaN or infinity"
-    if max(-low, high) > float(np.finfo(np.float32).max):
-        return "holds values beyond float32"
-    return "all zeros" if low == high == 0 else None
+    if low == high == 0:
+        return "all zeros"
+    limits = np.finfo(np.float32)
+    fits = float(limits.smallest_subnormal) <= max(-low, high) <= float(limits.max)
+    return None if fits else "holds values beyond float32"
 
 
 def recover(values: Array, rounded: QuantizedTensor) -> tuple[Array, float]:

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from jitcore.graph.nodes import Array, attribute, is_op
+from jitcore.graph.nodes import Array, attribute, is_op, produced_by, tensor_of
 
 FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE)
+_CODES = (ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.INT4, ir.DataType.UINT4)
+_CARRIERS = ("Cast", "Gather", "Reshape", "Slice", "Transpose", "Unsqueeze")
 
 
 class NotAWeight(Exception):
@@ -54,10 +56,33 @@ class Reader:
 
 def readers_of(value: ir.Value, shape: tuple[int, ...]) -> list[Reader]:
     """Every layer that uses the constant. Raises NotAWeight if anything else reads it."""
+    if _scales_codes(value):
+        raise NotAWeight("the scales of a weight that is already quantized")
     readers = list(_follow(value, shape, list(range(len(shape)))))
     if not readers:
         raise NotAWeight("unused")
     return readers
+
+
+def _scales_codes(value: ir.Value) -> bool:
+    """Whether stored codes are multiplied by the value. Gathered scales look like an embedding."""
+    pending = [value]
+    while pending:
+        for node, index in pending.pop().uses():
+            if is_op(node, "DequantizeLinear") and index == 1:
+                return True
+            if is_op(node, "Mul") and _holds_codes(node.inputs[1 - index]):
+                return True
+            if is_op(node, *_CARRIERS) and index == 0:
+                pending.append(node.outputs[0])
+    return False
+
+
+def _holds_codes(value: ir.Value | None) -> bool:
+    while node := produced_by(value, *_CARRIERS, "Concat", "Sub"):
+        value = node.inputs[0]
+    tensor = tensor_of(value)
+    return tensor is not None and tensor.dtype in _CODES
 
 
 def _follow(value: ir.Value, shape: tuple[int, ...], axes: list[int]) -> Iterator[Reader]:
@@ -71,7 +96,7 @@ def _follow(value: ir.Value, shape: tuple[int, ...], axes: list[int]) -> Iterato
             if is_op(node, "Transpose"):
                 perm = attribute(node, "perm", range(len(axes))[::-1])
                 pending.append((node.outputs[0], [axes[axis] for axis in perm]))
-            elif is_op(node, "Identity") or (
+            elif (is_op(node, "Identity", "CastLike") and index == 0) or (
                 is_op(node, "Cast") and attribute(node, "to") in FLOATS
             ):
                 pending.append((node.outputs[0], axes))
@@ -105,7 +130,7 @@ def _layout(node: ir.Node, index: int, shape: tuple[int, ...], axes: list[int]) 
     return Layout(shape, tuple(sorted(axes[axis] for axis in channels)))
 
 
-def not_learned(values: Array, low: float, high: float) -> str | None:
+def not_learned(values: Array, low: float, high: float, *, looked_up: bool) -> str | None:
     """Recognize tables that were computed rather than learned, which rounding would break."""
     flat = values.reshape(-1)
     # Masks use -1e4 (-9984 in bfloat16) and below, many times over.
@@ -118,6 +143,20 @@ def not_learned(values: Array, low: float, high: float) -> str | None:
     if all(np.array_equal(part, np.rint(part)) for part in (flat[:4096], flat)):
         return "a mask or a table of whole numbers"
     # Near ±1 lie 9% of a sine wave's values, and 1% of a uniform distribution's.
-    if 0.999 < max(-low, high) <= 1 and np.count_nonzero(np.abs(flat) > 0.99) > flat.size / 25:
+    peaks = 0.999 < max(-low, high) <= 1 and np.count_nonzero(np.abs(flat) > 0.99) > flat.size / 25
+    if peaks or (looked_up and _columns_are_waves(values)):
         return "a table of sines and cosines"
     return None
+
+
+def _columns_are_waves(table: Array) -> bool:
+    """A wave of any height has x[p - 1] + x[p + 1] = 2 cos(frequency) x[p]."""
+    rows = table[2:66].astype(np.float64)  # the first two may be set aside for padding
+    if len(rows) < 12:
+        return False
+    middle, neighbours = rows[1:-1], rows[:-2] + rows[2:]
+    energy = np.maximum(np.square(middle).sum(0), np.finfo(np.float64).tiny)
+    factor = (neighbours * middle).sum(0) / energy
+    misfit = np.square(neighbours - factor * middle).sum(0) / energy
+    # A straight line fits too, with a factor of 2. The limit allows for bfloat16's rounding.
+    return bool(np.all(misfit < 1e-3) and np.any(factor < 1.9))

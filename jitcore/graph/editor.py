@@ -204,7 +204,10 @@ class Editor:
             # Runtimes mishandle a subgraph's output that no node of that subgraph makes.
             tensor = tensor_of(new)
             is_fresh = tensor is not None and not reader_count(new) and new in self._new_constants
-            new = self.op("Constant", value=tensor) if is_fresh else self.op("Identity", new)
+            if is_fresh and self.opset >= 9:  # before that, Constant holds only floats
+                new = self.op("Constant", value=tensor)
+            else:
+                new = self.op("Identity", new)
         self._inference.forget(old)
         maker, replaced = new.producer(), old.producer()
         is_new = maker is not None and not reader_count(new) and maker in self.created

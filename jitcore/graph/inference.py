@@ -73,6 +73,11 @@ class Inference:
             facts = self._of_branches(call)
         elif not node.domain and node.op_type in SHAPE_RULES and len(node.outputs) == 1:
             facts = [_by_rule(call)]
+        elif is_op(node, "Loop", "Scan"):
+            # A Loop's body gives its condition first.
+            results = subgraphs_of(node)[0].outputs[is_op(node, "Loop") :]
+            types = dict(zip(node.outputs, map(_dtype, results), strict=False))
+            facts = [Fact(types.get(value)) for value in node.outputs]
         elif subgraphs_of(node) or (is_op(node, "MaxPool") and "ceil_mode" in node.attributes):
             facts = [Fact()] * len(node.outputs)
         else:

@@ -1,26 +1,61 @@
 """Putting the body of a function or of a decided branch in place of its node."""
 
 import graphlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import onnx_ir as ir
 
 from jitcore.errors import InvalidModel
-from jitcore.graph.editor import Editor
+from jitcore.graph.editor import MAX_GROWTH, Editor
 from jitcore.graph.names import Names
-from jitcore.graph.nodes import subgraphs_of, walk
+from jitcore.graph.nodes import is_op, subgraphs_of, walk
 
 MAX_INLINED_NODES = 1_000_000
+
+
+class _Weights:
+    """Holds the functions' large constants in the main graph, so that all calls share each."""
+
+    def __init__(self, editor: Editor) -> None:
+        self._editor = editor
+        self._values: dict[int, ir.Value] = {}  # a value keeps its tensor, and so the id, alive
+
+    def shared(self, value: ir.Value, tensor: ir.TensorProtocol | None) -> ir.Value | None:
+        if tensor is None or tensor.nbytes <= MAX_GROWTH:
+            return None
+        held = self._values.get(id(tensor))
+        if held is None or not held.is_initializer():
+            name = self._editor.names.fresh(value.name or "c")
+            held = self._values[id(tensor)] = ir.Value(name=name, const_value=tensor)
+            self._editor.model.graph.register_initializer(held)
+        return held
 
 
 class _Copier:
     """Copies nodes under fresh names. A value that is not bound is an outer one, and stays."""
 
-    def __init__(self, names: Names, arguments: Mapping[str, ir.Attr]) -> None:
+    def __init__(
+        self, names: Names, arguments: Mapping[str, ir.Attr], weights: _Weights | None = None
+    ) -> None:
         self.bound: dict[ir.Value | None, ir.Value | None] = {}
-        self._names, self._arguments = names, arguments
+        self._names, self._arguments, self._weights = names, arguments, weights
 
-    def node(self, node: ir.Node) -> ir.Node:
+    def nodes(self, nodes: Iterable[ir.Node]) -> list[ir.Node]:
+        return [self._node(node) for node in nodes if not self._shares_constant(node)]
+
+    def _shares_constant(self, node: ir.Node) -> bool:
+        held = node.attributes.get("value") if is_op(node, "Constant") else None
+        given = held and self._attribute(held)
+        return given is not None and self._shares(node.outputs[0], given.value)
+
+    def _shares(self, value: ir.Value, tensor: ir.TensorProtocol | None) -> bool:
+        if self._weights is None or value.is_graph_input() or value.is_graph_output():
+            return False
+        if (shared := self._weights.shared(value, tensor)) is not None:
+            self.bound[value] = shared
+        return shared is not None
+
+    def _node(self, node: ir.Node) -> ir.Node:
         return ir.Node(
             node.domain,
             node.op_type,
@@ -52,11 +87,15 @@ class _Copier:
         return held
 
     def _graph(self, graph: ir.Graph) -> ir.Graph:
-        inner = _Copier(self._names, self._arguments)
+        inner = _Copier(self._names, self._arguments, self._weights)
         inner.bound = dict(self.bound)
         inputs = list(map(inner._value, graph.inputs))
-        initializers = list(map(inner._value, graph.initializers.values()))
-        nodes = list(map(inner.node, graph))
+        initializers = [
+            inner._value(value)
+            for value in graph.initializers.values()
+            if not inner._shares(value, value.const_value)
+        ]
+        nodes = inner.nodes(graph)
         outputs = list(map(inner._value, graph.outputs))
         return ir.Graph(inputs, outputs, nodes=nodes, initializers=initializers, name=graph.name)
 
@@ -68,8 +107,8 @@ def splice_branch(branch: ir.Graph, editor: Editor) -> list[ir.Value | None] | N
         if value.const_value is None:
             return None  # sparse
         copier.bound[value] = editor.constant(value.const_value, value.name)
-    for node in branch:
-        editor.insert(copier.node(node))
+    for node in copier.nodes(branch):
+        editor.insert(node)
     return [copier.bound.get(value, value) for value in branch.outputs]
 
 
@@ -78,7 +117,7 @@ def inline_functions(editor: Editor) -> int:
     model, calls = editor.model, 0
     if not model.functions or inlined_size(model) > MAX_INLINED_NODES:
         return 0
-    pending = list(walk(model.graph))
+    pending, weights = list(walk(model.graph)), _Weights(editor)
     while pending:
         call = pending.pop()
         function = model.functions.get(call.op_identifier())
@@ -87,11 +126,11 @@ def inline_functions(editor: Editor) -> int:
         for domain, version in function.opset_imports.items():
             model.opset_imports.setdefault(domain, version)
         editor.move_to(call)
-        copier = _Copier(editor.names, {**function.attributes, **call.attributes})
+        copier = _Copier(editor.names, {**function.attributes, **call.attributes}, weights)
         copier.bound = dict.fromkeys(function.inputs)
         copier.bound.update(zip(function.inputs, call.inputs, strict=False))
-        for node in function:
-            editor.insert(copier.node(node))
+        for node in copier.nodes(function):
+            editor.insert(node)
         editor.replace(call, [copier.bound[value] for value in function.outputs])
         for node in editor.created:
             pending += [*(inner for graph in subgraphs_of(node) for inner in walk(graph)), node]

@@ -22,6 +22,17 @@ Adapter = Callable[[ir.Node, Editor], Replacement]
 _ADAPTERS: dict[str, list[tuple[int, Adapter]]] = defaultdict(list)
 """For each operator whose form or meaning changed: in which opsets, and how to reach today's."""
 
+# Experimental operators, which onnx has forgotten and onnxruntime runs up to opset 9.
+_WITHDRAWN = (
+    "Affine",
+    "Crop",
+    "DynamicSlice",
+    "ImageScaler",
+    "ParametricSoftplus",
+    "Scale",
+    "ScaledTanh",
+)
+
 
 def obstacle(editor: Editor, opset: int) -> str | None:
     """Why the model cannot be raised to `opset`, or None if it can."""
@@ -68,6 +79,7 @@ def _obstacle_at(node: ir.Node, old: int, new: int) -> str | None:
     has_more_outputs = any(map(reader_count, node.outputs[1:]))
     redefined = (
         crosses("Scan", 9)
+        or crosses("MeanVarianceNormalization", 9)
         or crosses("GroupNormalization", 21)
         or (crosses("BatchNormalization", 9) and attribute(node, "spatial", 1) != 1)
         or (crosses("BatchNormalization", 14) and len(node.outputs) > 1)
@@ -82,6 +94,8 @@ def _obstacle_at(node: ir.Node, old: int, new: int) -> str | None:
     )
     if redefined:
         return f"means something else in opset {new}"
+    if node.op_type in _WITHDRAWN and old < 10 <= new:
+        return "was withdrawn in opset 10"
     if node.op_type in ("Upsample", "Scatter"):
         return None  # their adapters write the operators that replaced them
     if runtime.runs(node.op_type, old) and not runtime.runs(node.op_type, new):
@@ -122,9 +136,10 @@ def _top_k(node: ir.Node, g: Editor) -> Replacement:
 def _scalar_like(data: ir.Value, number: float | None, g: Editor) -> ir.Value | None:
     if number is None:
         return None
-    dtype = g.fact(data).dtype or ir.DataType.FLOAT
+    dtype = g.fact(data).dtype
     with np.errstate(over="ignore"):
-        return g.constant(np.array(number).astype(dtype.numpy()))
+        scalar = g.constant(np.array(number).astype((dtype or ir.DataType.FLOAT).numpy()))
+    return g.op("CastLike", scalar, data) if dtype is None and g.opset >= 15 else scalar
 
 
 @_changed_in(11, "Clip")

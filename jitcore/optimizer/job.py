@@ -11,19 +11,17 @@ import onnx_ir as ir
 
 from jitcore import runtime
 from jitcore.config import Config
-from jitcore.errors import UnsupportedOperation
+from jitcore.errors import InvalidType, UnsupportedOperation
 from jitcore.graph.inlining import inline_functions
 from jitcore.io.models import copy_model, stage_model, to_proto
 from jitcore.io.tensors import save
+from jitcore.optimizer.advice import advice
 from jitcore.optimizer.report import Report, Result
 from jitcore.optimizer.schedule import Schedule
 from jitcore.optimizer.sources import GraphSource
 from jitcore.passes import Pass
 from jitcore.passes.workspace import Progress, Workspace, no_progress
 from jitcore.verify import Latency, Samples, Verification, measure_latency, read_samples, verify
-
-LARGE_ERROR = 0.1
-"""A relative L2 error above this is pointed out."""
 
 _SWITCHED_OFF = Verification.skipped("verification was switched off")
 
@@ -40,6 +38,15 @@ class Job:
     benchmark: bool = False
     external_data: bool | None = None
     progress: Progress | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.output, str | os.PathLike | None):
+            hint = " Pass it as config=." if isinstance(self.output, Config) else ""
+            raise InvalidType(f"output must be a path, not {type(self.output).__name__}.{hint}")
+        if self.progress is not None and not callable(self.progress):
+            raise InvalidType(
+                f"progress must be a function of (stage, done, total), not {self.progress!r}."
+            )
 
     def run(self, source: GraphSource | dict[str, Any]) -> Result:
         return (
@@ -136,22 +143,9 @@ class Job:
             verification=check,
             passes=passes,
             tensors=done.workspace.tensors,
-            notes=[*done.workspace.notes, *self._advice(done, check)],
+            notes=[*done.workspace.notes, *advice(self.config, done, check)],
             config=self.config,
         )
-
-    def _advice(self, done: Schedule, check: Verification) -> Iterator[str]:
-        if done.lossy and (check.rel_l2 or 0) > LARGE_ERROR:
-            yield (
-                "The error is large. Check the result on your task, or try int8, "
-                "--block-size 32, or --exclude for the tensors with the largest errors."
-            )
-        if done.lossy and check.inputs == "generated":
-            yield "Real samples (--data) show the error that you will see in use."
-        reasons = {tensor.reason for tensor in done.workspace.tensors}
-        for pattern in self.config.exclude if reasons else ():
-            if f"excluded by {pattern!r}" not in reasons:
-                yield f"The exclude pattern {pattern!r} kept no tensor from being compressed."
 
 
 @contextmanager

@@ -2,12 +2,14 @@
 
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import cast
 
 import onnx_ir as ir
+from onnx import ModelProto
 
 from jitcore.config import Config
-from jitcore.errors import UnsupportedOperation
+from jitcore.errors import InvalidType, UnsupportedOperation
 from jitcore.graph.interface import declare_output_shapes, drop_stale_annotations, fix_input_shapes
 from jitcore.graph.operators import NEWEST_OPSET
 from jitcore.graph.opsets import obstacle, raise_opset
@@ -136,7 +138,9 @@ class Schedule:
         if step.lossy and isinstance(model, ir.Model):
             self.workspace.keep_exact(model)
         try:
-            step.run(model, self._config)
+            returned = cast(Callable[..., object], step.run)(model, self._config)
+            if returned is not model and isinstance(returned, ir.Model | ModelProto | Mapping):
+                raise InvalidType("run() returned a new model. It must change its own in place.")
             if isinstance(model, ir.Model):
                 model.graph.sort()
                 copy_model(model)  # for its checks: a dangling input, say

@@ -203,3 +203,79 @@ def test_int4_under_a_fixed_old_opset_is_refused_with_a_way_out():
 def test_a_second_run_changes_nothing(name, weights):
     once = compress(layer(name, 18)[0], weights=weights).model
     assert compress(once, weights=weights).model == once
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        {"weights": "int8"},
+        {"weights": "int4"},
+        {"weights": "int8", "block_size": 7},
+        {"weights": "int4", "integer_matmul": False},
+    ],
+)
+@pytest.mark.parametrize("head", ["", "t = Transpose(w) y = MatMul(e, t)"])
+def test_a_second_run_leaves_the_scales_alone(first, head):
+    body = f"e = Gather(w, x) {head or 'y = MatMul(e, v)'}"
+    weights = {"w": rand(1100, 301)} | ({} if head else {"v": rand(301, 1100)})
+    model = build(f"(int64[N] x) => (float[N,1100] y) {{ {body} }}", **weights)
+    once = compress(model, **first).model
+    twice = compress(once, weights="int4", granularity="tensor")
+    assert twice.report.precision_preserved
+    feed = {"x": i64([0, 7, 1099])}
+    np.testing.assert_allclose(run(twice.model, feed)[0], run(once, feed)[0], rtol=1e-4, atol=1e-4)
+
+
+def test_an_embedding_times_a_mask_of_bytes_is_still_a_weight():
+    model = build(
+        """(int64[N] x, uint8[N,1] keep) => (float[N,64] y) {
+        e = Gather(w, x) k = Cast<to = 1>(keep) y = Mul(k, e) }""",
+        w=rand(64, 64),
+    )
+    assert [tensor.format for tensor in compress(model, weights="int8").report.tensors] == ["int8"]
+
+
+ANGLES = np.arange(128)[:, None] * 1e6 ** (-np.arange(16) / 16)
+
+
+@pytest.mark.parametrize(
+    ("table", "reason"),
+    [
+        (1.19 * np.cos(ANGLES), "a table of sines and cosines"),
+        (np.sin(ANGLES), "a table of sines and cosines"),
+        (np.sin(ANGLES) + 0.1 * rand(128, 16), None),
+        (np.linspace(-3, 3, 2048).reshape(128, 16), None),
+    ],
+)
+def test_rotary_tables_of_any_height_are_told_from_learned_ones(table, reason):
+    model = build("(int64[N] x) => (float[N,16] y) { y = Gather(w, x) }", w=f32(table))
+    assert [tensor.reason for tensor in compress(model, weights="int8").report.tensors] == [reason]
+
+
+def test_a_weight_is_followed_through_cast_like():
+    model = build(
+        "(float[N,64] x) => (float[N,64] y) { c = CastLike(w, x) y = MatMul(x, c) }", w=rand(64, 64)
+    )
+    result, feed = compress(model, weights="int8"), {"x": rand(3, 64)}
+    assert 0 < relative_error(run(model, feed)[0], run(result.model, feed)[0]) < 0.02
+
+
+@pytest.mark.parametrize("in_branch", [False, True])
+def test_a_weight_inside_a_function_is_stored_once_for_all_calls(in_branch):
+    branches = """r = ReduceMax<keepdims = 0>(a) q = Equal(r, r) b = If(q) <
+        then_branch = yes() => (float[N,64] m) { m = MatMul(a, w) },
+        else_branch = no() => (float[N,64] n) { n = Neg(a) }>"""
+    model = build(
+        f"""(float[N,64] x) => (float[N,64] y) {{ a = own.F(x) b = own.F(a) y = own.F(b) }}
+        <domain: "own", opset_import: ["": 18]>
+        F(a) => (b) {{ {branches if in_branch else "b = MatMul(a, w)"} }}""",
+        domains={"own": 1},
+    )
+    weight, body = onnx.numpy_helper.from_array(rand(64, 64), "w"), model.functions[0].node
+    if in_branch:
+        body[-1].attribute[0].g.initializer.append(weight)
+    else:
+        body.insert(0, onnx.helper.make_node("Constant", [], ["w"], value=weight))
+    result, feed = compress(model, weights="int8"), {"x": rand(3, 64)}
+    assert result.model.ByteSize() < 0.36 * model.ByteSize()
+    assert relative_error(run(model, feed)[0], run(result.model, feed)[0]) < 0.03

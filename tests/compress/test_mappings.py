@@ -57,3 +57,14 @@ def test_direct_application():
     assert not folding.apply(tensors, jitcore.Config(constant_folding=False)).report.applied_passes
     with pytest.raises(jitcore.UnsupportedOperation, match="empty"):
         jitcore.get_pass("weight_compression").apply({}, EVERY_TENSOR)
+
+
+def test_a_tensor_that_would_grow_or_vanish_is_left_alone():
+    tensors = {"depthwise": rand(256, 1, 3, 3), "tiny": rand(40, 40, dtype=np.float64) * 1e-200}
+    result = jitcore.optimize(tensors, config=jitcore.Config(weights="int4"))
+    assert [tensor.reason for tensor in result.report.tensors] == [
+        "its codes and scales would be no smaller",
+        "holds values beyond float32",
+    ]
+    for name, values in tensors.items():
+        np.testing.assert_array_equal(result.model[name], values)

@@ -61,3 +61,25 @@ def test_a_form_without_a_successor_is_refused():
 def test_an_opset_is_never_lowered():
     with pytest.raises(jitcore.UnsupportedOperation, match="only raises"):
         jitcore.optimize(old_model(18, "y = Neg(x)", {}), config=jitcore.Config(opset=13))
+
+
+@pytest.mark.parametrize("body", ["Affine<alpha = 2.0, beta = 1.0>", "MeanVarianceNormalization"])
+def test_an_experimental_operator_keeps_the_model_in_its_opset(body):
+    model = build(f"(float[1,2,3,3] x) => (float[1,2,3,3] y) {{ y = {body}(x) }}", 8, 4)
+    with pytest.raises(jitcore.UnsupportedOperation, match=body.split("<")[0]):
+        jitcore.optimize(model, config=jitcore.Config(opset=13))
+
+
+@pytest.mark.parametrize("opset", [13, 21])
+def test_the_limits_of_clip_take_the_type_of_a_loops_result(opset):
+    model = build(
+        """(float16[3] x) => (float16[3] y) {
+        r = Loop(n, go, x) <body = b(int64 i, bool c, float16[3] a) => (bool d, float16[3] o) {
+            d = Identity(c) o = Neg(a) }>
+        y = Clip<min = 0.0>(r) }""",
+        9,
+        4,
+        n=i64(3),
+        go=np.array(True),
+    )
+    rewrite(model, jitcore.Config(opset=opset), x=[rand(3, dtype=np.float16)])

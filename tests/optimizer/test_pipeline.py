@@ -139,3 +139,21 @@ def test_importing_jitcore_loads_nothing_heavy():
 @pytest.mark.parametrize("name", jitcore.__all__)
 def test_every_public_name_has_a_docstring(name):
     assert getattr(jitcore, name).__doc__
+
+
+def test_a_pass_that_returns_a_new_model_is_refused():
+    class Pure(jitcore.Pass):
+        name = "pure"
+
+        def run(self, model, config):
+            return {name: -values for name, values in model.items()}
+
+    with pytest.raises(TypeError, match="in place"):
+        Pure().apply({"w": rand(3)})
+
+
+def test_misplaced_arguments_are_refused_before_the_work():
+    with pytest.raises(jitcore.JitcoreError, match="config="):
+        jitcore.optimize(network(), Config())
+    with pytest.raises(jitcore.JitcoreError, match="progress must be a function"):
+        jitcore.optimize(network(), progress=True)

@@ -123,3 +123,15 @@ def test_an_endless_constant_loop_is_not_run():
         zero=f32(0),
     )
     assert "Loop" in ops(jitcore.optimize(model, verify=False).model)
+
+
+def test_a_model_without_standard_operators_gains_none():
+    model = build(
+        "() => (float[3] y) { y = ai.onnx.ml.Binarizer(w) }", domains={"ai.onnx.ml": 1}, w=rand(3)
+    )
+    del model.opset_import[0]
+    assert ops(rewrite(model).model) == ["Binarizer"]
+
+
+def test_a_folded_integer_output_is_valid_in_opset_8():
+    rewrite(build("(float[2,3] x) => (int64[2] y) { y = Shape(x) }", 8, 4), x=[(2, 3)])

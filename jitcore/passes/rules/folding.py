@@ -47,6 +47,8 @@ def constant_inputs(node: ir.Node, g: Editor) -> Replacement:
     """A node is folded with the nodes before it that were too large to store by themselves."""
     if is_op(node, "Constant", "Identity") or not g.fact(node.outputs[0]).computable:
         return None
+    if not g.opset and any(output.is_graph_output() for output in node.outputs):
+        return None  # only a standard operator could hand the constant out
     nodes, leaves = _sources(node)
     if len(nodes) > _MAX_NODES:
         return None
