@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from jitcore.errors import JitcoreError as JitcoreError
     from jitcore.errors import UnsupportedOperation as UnsupportedOperation
     from jitcore.errors import VerificationError as VerificationError
+    from jitcore.images import to_float as to_float
     from jitcore.io.tensors import load as load
     from jitcore.io.tensors import save as save
     from jitcore.memory import Pool as Pool
@@ -45,6 +46,7 @@ _EXPORTS = {
         "UnsupportedOperation",
         "VerificationError",
     ],
+    "images": ["to_float"],
     "io.tensors": ["load", "save"],
     "memory": ["Pool", "default_pool", "empty", "fill_zero", "zeros"],
     "optimizer": ["Pipeline", "Report", "Result", "optimize"],

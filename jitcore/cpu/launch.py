@@ -99,7 +99,7 @@ def decode(buffers: Buffers, format: Format, layout: Layout) -> None:
 def _convert(builder: str, buffers: Buffers, output: Array, format: Format, layout: Layout) -> None:
     dtype, streaming = FLOAT_TYPES[buffers.values.dtype], _streams(output, layout)
     program = _conversion(builder, dtype, layout.inner > 1, format.name, streaming)
-    seats = [_Seat(buffers, layout, program) for _ in range(_threads_for(layout.size))]
+    seats = [_Seat(buffers, layout, program) for _ in range(threads_for(layout.size))]
     _run(seats, layout.size, _CUT, layout.size)
 
 
@@ -112,8 +112,8 @@ def fit_and_encode(
     scratch = SEARCH_SCRATCH | RANGE_SCRATCH if search else RANGE_SCRATCH
     work = layout.size * (len(OFFSETS) if search else 1)
     slabs, cut = layout.slabs, _slab_cut(layout, format)
-    sharing = _threads_for(layout.size)
-    threads = max(1, min(_threads_for(work), slabs // (4 * cut)))
+    sharing = threads_for(layout.size)
+    threads = max(1, min(threads_for(work), slabs // (4 * cut)))
     if layout.period == slabs and threads >= sharing:
         tile = min(max(1, TILE_ELEMENTS // (layout.block * layout.inner)), slabs)
         seats = [_Seat(buffers, layout, program) for _ in range(threads)]
@@ -138,10 +138,10 @@ class _Seat:
         self._kept = buffers, program
         values, codes, scale, zero_point = buffers
         self.job = Job(
-            _address(values),
-            _address(codes),
-            _address(scale),
-            0 if zero_point is None else _address(zero_point),
+            address_of(values),
+            address_of(codes),
+            address_of(scale),
+            0 if zero_point is None else address_of(zero_point),
             layout.length,
             layout.inner,
             layout.block,
@@ -156,7 +156,7 @@ class _Seat:
         """Make zeroed scratch arrays. Padding keeps threads off each other's cache lines."""
         self._groups, padded = groups, (groups + 31) & -16
         self._memory = np.zeros(padded * sum(arrays.values()) + 64, np.uint8)
-        self._base = _address(self._memory)
+        self._base = address_of(self._memory)
         address = (self._base + 63) & -64
         for name, itemsize in arrays.items():
             setattr(self.job, name, address)
@@ -195,7 +195,7 @@ def _run(seats: list[_Seat], count: int, cut: int, work: int) -> bool:
     drive = kernel("driver.drive").call
     if len(seats) == 1:
         return drive(ctypes.byref(seats[0].job), 0, count) == 0
-    bounds = _piece_bounds(count, cut, work, len(seats))
+    bounds = piece_bounds(count, cut, work, len(seats))
     failed = []
 
     def run_piece(seat: int, piece: int) -> None:
@@ -206,7 +206,7 @@ def _run(seats: list[_Seat], count: int, cut: int, work: int) -> bool:
     return not failed
 
 
-def _piece_bounds(count: int, cut: int, work: int, threads: int) -> list[int]:
+def piece_bounds(count: int, cut: int, work: int, threads: int) -> list[int]:
     """Pieces shrink towards the end, so that they are few and yet the threads finish together."""
     least, most = (count * size // work for size in (ELEMENTS_PER_THREAD // 2, ELEMENTS_PER_PIECE))
     bounds = [0]
@@ -216,12 +216,12 @@ def _piece_bounds(count: int, cut: int, work: int, threads: int) -> list[int]:
     return bounds
 
 
-def _address(array: Array) -> int:
+def address_of(array: Array) -> int:
     """`array.ctypes.data` in a tenth of the time: in NumPy's ABI it follows the object's header."""
     return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
 
 
-def _threads_for(work: int) -> int:
+def threads_for(work: int) -> int:
     return max(1, min(get_num_threads(), work // ELEMENTS_PER_THREAD))
 
 
@@ -237,7 +237,7 @@ def _slab_cut(layout: Layout, format: Format) -> int:
 
 def _streams(output: Array, layout: Layout) -> bool:
     """Whether to bypass the cache. That needs every span to start on an aligned, whole vector."""
-    if output.nbytes < STREAMING_BYTES or _address(output) % 16:
+    if output.nbytes < STREAMING_BYTES or address_of(output) % 16:
         return False
     if layout.inner > 1:
         return layout.inner % 16 == 0

@@ -7,6 +7,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from jitcore.arrays import as_array
 from jitcore.errors import InvalidModel, InvalidType, InvalidValue
 from jitcore.io.safetensors_file import (
     METADATA_KEY,
@@ -17,7 +18,6 @@ from jitcore.io.safetensors_file import (
 )
 from jitcore.io.sources import StrPath, as_path
 from jitcore.quant import QuantizedTensor
-from jitcore.quant.inputs import as_array
 
 FORMAT_VERSION = 1
 

@@ -10,11 +10,11 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from jitcore.arrays import as_array
 from jitcore.errors import InvalidType
 from jitcore.graph.interface import check_nodes
 from jitcore.io.models import copy_model, file_size, from_proto, read_model, serialized_size
 from jitcore.quant import QuantizedTensor
-from jitcore.quant.inputs import as_array
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from jitcore.arrays import as_array
 from jitcore.errors import InvalidType, InvalidValue
 from jitcore.formats import FORMATS, Array, Format, layout_of
-from jitcore.quant.inputs import as_array
 
 _SCAN_ELEMENTS = 1 << 16
 

@@ -1,33 +1,14 @@
-"""Turning what a user passes into a NumPy array, without a copy where that is possible."""
+"""Turning what a user passes into contiguous floats, without a copy where that is possible."""
 
-import ctypes
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
+from jitcore.arrays import as_array
 from jitcore.errors import InvalidType
 from jitcore.formats import FLOAT_TYPES, Array
 
 _CACHE_LINE, _STRIP_COLUMNS, _STRIP_THRESHOLD = 64, 32, 1 << 15
-_DLPACK_TYPE_OFFSET = 20  # in a DLTensor, after the data pointer, the device and the rank
-_DLPACK_UINT, _DLPACK_BFLOAT = 1, 4
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
-
-
-def as_array(value: Any, name: str) -> Array:
-    """`value` as an array in this machine's byte order."""
-    try:
-        foreign = not isinstance(value, np.ndarray) and hasattr(value, "__dlpack__")
-        array = _from_dlpack(value) if foreign else np.asarray(value)
-    except (BufferError, RuntimeError, TypeError, ValueError) as error:
-        raise InvalidType(
-            f"{name}, of type {type(value).__name__}, cannot be read as an array in host memory: "
-            f"{error}"
-        ) from error
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
 def as_floats(value: Any, name: str) -> Array:
@@ -51,30 +32,3 @@ def _contiguous_copy(array: Array) -> Array:
     for start in range(0, array.shape[-1], width):
         copy[..., start : start + width] = array[..., start : start + width]
     return copy
-
-
-def _from_dlpack(value: Any) -> Array:
-    try:
-        return np.from_dlpack(value)
-    except (BufferError, RuntimeError):
-        relabelled = _Bfloat16AsIntegers(value)
-        if not relabelled.is_bfloat16:
-            raise
-        array: Array = np.from_dlpack(relabelled).view(ml_dtypes.bfloat16)
-        return array
-
-
-class _Bfloat16AsIntegers:
-    """An export of a tensor whose bfloat16, which NumPy refuses, is relabelled as uint16."""
-
-    def __init__(self, tensor: Any) -> None:
-        self._capsule = tensor.__dlpack__()
-        self.__dlpack_device__ = tensor.__dlpack_device__
-        address = _capsule_pointer(self._capsule, b"dltensor") + _DLPACK_TYPE_OFFSET
-        code_and_bits = (ctypes.c_uint8 * 2).from_address(address)
-        self.is_bfloat16 = list(code_and_bits) == [_DLPACK_BFLOAT, 16]
-        if self.is_bfloat16:
-            code_and_bits[0] = _DLPACK_UINT
-
-    def __dlpack__(self, /, **options: Any) -> Any:
-        return self._capsule

@@ -6,6 +6,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from jitcore.arrays import as_array
 from jitcore.errors import InvalidType, InvalidValue
 from jitcore.formats import FORMATS, Array, Format, pack, unpack
 from jitcore.quant.checks import (
@@ -15,7 +16,6 @@ from jitcore.quant.checks import (
     check_integer,
     check_parameters,
 )
-from jitcore.quant.inputs import as_array
 
 
 class QuantizedTensor:

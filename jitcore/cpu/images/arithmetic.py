@@ -1,0 +1,113 @@
+"""Kernels that turn a run of bytes into floats.
+
+Two divisions would take three times as long as the rest. `x * high + x * low`, fused, is nearly
+always `x / y` to the bit when `high + low` is `1 / y`. A channel has only 256 inputs, so
+`mismatches` tries them all, and where one differs the kernels that divide are used.
+"""
+
+from collections.abc import Callable
+
+from numba.core.registry import cpu_target
+
+from jitcore.cpu.compiler import KernelSource, target_triple
+from jitcore.cpu.floats import FLOATS
+from jitcore.cpu.images.emit import Fields, Variable, kernel_of, loop
+from jitcore.cpu.images.records import COEFFICIENTS, Run
+from jitcore.cpu.simd import F32, I8, I16, I32, I64, LANES, Pointer, Value, call
+
+Coefficients = Callable[[str], Value]
+
+
+def _fuses() -> bool:
+    """Whether the target has a fused multiply-add. Elsewhere LLVM would call a library."""
+    features = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+    return {"+fma", "+avx"} <= set(features) or target_triple().startswith(("aarch64", "arm64"))
+
+
+def _over(x: Value, name: str, coefficient: Coefficients) -> Value:
+    if not _fuses():
+        return x / coefficient(name)
+    high, rest = coefficient(f"{name}_high"), x * coefficient(f"{name}_low")
+    fma = f"llvm.fma.v{x.lanes}f32"
+    return x.wrap(call(x.builder, fma, x.ir.type, x.ir, high.ir, rest.ir))
+
+
+_FORMULAS: dict[str, Callable[[Value, Coefficients], Value]] = {
+    "scale": lambda x, c: _over(x, "divisor", c),
+    "normalize": lambda x, c: _over(_over(x, "divisor", c) - c("mean"), "std", c),
+    "divide": lambda x, c: (x / c("divisor") - c("mean")) / c("std"),
+}
+
+
+def _coefficient(run: Fields, name: str, column: Value) -> Pointer:
+    return Pointer(run["table"], F32, run["pitch"] * COEFFICIENTS.index(name) + column)
+
+
+def _narrow(y: Value, dtype: str) -> Value:
+    if dtype != "bfloat16":
+        return FLOATS[dtype].narrow(y)
+    bits = y.view(I32)  # never NaN, which saves the general rounding a third of its work
+    return ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(I16)
+
+
+def mismatches() -> KernelSource:
+    """Count the bytes for which reciprocals give other bits, in columns `start` to `stop`."""
+
+    def body(run: Fields, start: Value, stop: Value) -> Value:
+        count = Variable(start.constant(I32, 0))
+        with loop(start, stop) as column, loop(start.like(0), start.like(256), LANES) as first:
+            values = {n: _coefficient(run, n, column).scalar().splat() for n in COEFFICIENTS}
+            lanes = start.wrap(count.get().ir.type(list(range(LANES))))
+            x = (first.to(I32).splat() + lanes).to(F32)
+            fast, exact = (_FORMULAS[n](x, values.__getitem__) for n in ("normalize", "divide"))
+            count.set(count.get() + (fast.view(I32).equals(exact.view(I32)).to(I32) ^ 1))
+        return count.get().reduce("add").to(I64)
+
+    return kernel_of(Run, body)
+
+
+def convert(dtype: str, formula: str, periodic: bool, streaming: bool) -> KernelSource:
+    """Convert elements `start` to `stop`; if `periodic`, each with the table's next column.
+
+    A streaming kernel takes multiples of 32 elements that start on a cache line of the target.
+    """
+
+    def body(run: Fields, start: Value, stop: Value) -> None:
+        builder, period = start.builder, run["period"]
+        fixed = {name: _coefficient(run, name, run["phase"]).scalar() for name in COEFFICIENTS}
+        phase = Variable(run["phase"])
+
+        def seek(index: Value) -> None:
+            if periodic:
+                phase.set(index.wrap(builder.urem((run["phase"] + index).ir, period.ir)))
+
+        def step(index: Value, lanes: int) -> None:
+            def coefficient(name: str) -> Value:
+                if periodic and not name.startswith("divisor"):
+                    return _coefficient(run, name, phase.get()).load(None, lanes)
+                return fixed[name].splat(lanes)
+
+            x = Pointer(run["source"], I8, index).load(None, lanes).to(I32).to(F32)
+            y = _narrow(_FORMULAS[formula](x, coefficient), dtype)
+            Pointer(run["target"], FLOATS[dtype].storage, index).store(y, streaming=streaming)
+            if periodic:
+                moved = phase.get() + lanes
+                phase.set((moved < period).where(moved, moved - period))
+
+        seek(start)
+        pairs_end = stop - ((stop - start) & (2 * LANES - 1))
+        with loop(start, pairs_end, 2 * LANES) as index:
+            Pointer(run["ahead"], I8, index).prefetch()
+            step(index, LANES)
+            step(index + LANES, LANES)
+        if streaming:
+            return
+        with builder.if_else((stop - start < LANES).ir) as (short, long):
+            with short, loop(start, stop) as index:
+                step(index, 1)
+            with long, loop(pairs_end, stop, LANES) as index:
+                last = index.at_most(stop - LANES)  # the last vector overlaps the one before
+                seek(last)
+                step(last, LANES)
+
+    return kernel_of(Run, body)

@@ -1,0 +1,143 @@
+"""Converting images on the CPU: which kernels run, on which tiles and threads.
+
+Nothing is checked here. Arrays have the shapes and strides that the converter was made for.
+"""
+
+import ctypes
+import math
+import struct
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from jitcore.cpu import launch
+from jitcore.cpu.images.geometry import Axis, Geometry, geometry_of
+from jitcore.cpu.images.records import COEFFICIENTS, Run, Walk
+from jitcore.cpu.launch import address_of, piece_bounds, threads_for
+from jitcore.cpu.native import kernel
+from jitcore.cpu.threads import run_parallel
+from jitcore.formats import FLOAT_TYPES, Array
+from jitcore.pixels import Normalization, Plan
+
+_LANES = 16
+
+
+class _Table:
+    """The coefficients of every channel, repeated so that a vector can start at any of them."""
+
+    def __init__(self, normalization: Normalization) -> None:
+        channels = len(normalization.mean)
+        self.period = math.lcm(channels, _LANES) if channels < _LANES else channels
+        self.pitch = (self.period + 2 * _LANES - 1) & -_LANES
+        rows = {"mean": np.array(normalization.mean)}
+        divisor = np.full(channels, normalization.divisor)
+        with np.errstate(all="ignore"):  # a reciprocal that overflows is found to mismatch
+            for name, values in (("divisor", divisor), ("std", np.array(normalization.std))):
+                high = (1 / values).astype(np.float32)
+                rows |= {name: values, f"{name}_high": high, f"{name}_low": 1 / values - high}
+            columns = np.array([rows[name] for name in COEFFICIENTS], np.float32)
+        size = len(COEFFICIENTS) * self.pitch
+        spare = np.empty(size + _LANES, np.float32)
+        self._memory = spare[-address_of(spare) % 64 // 4 :][:size]
+        self._memory[:] = columns[:, np.arange(self.pitch) % channels].ravel()
+        self.address = address_of(self._memory)
+
+        run = Run(table=self.address, pitch=self.pitch)
+        check = kernel("images.arithmetic.mismatches").address
+        if kernel("images.driver.in_default_mode").call(ctypes.byref(run), check, channels):
+            self.formula = "divide"
+        else:
+            only_scales = (normalization.mean, normalization.std) == ((0,), (1,))
+            self.formula = "scale" if only_scales else "normalize"
+
+
+_table_of = lru_cache(maxsize=64)(_Table)
+
+
+class Converter:
+    """A plan made ready to run, any number of times and from any thread."""
+
+    def __init__(self, plan: Plan, target_strides: tuple[int, ...]) -> None:
+        self._plan, self._size = plan, math.prod(plan.shape)
+        geometry = self._geometry(target_strides)
+        self._staged = geometry is None
+        if geometry is None:
+            # The target has gaps between its elements, or pixels that are larger than a tile.
+            target_strides = self._staging().strides
+            geometry = self._geometry(target_strides)
+            assert geometry is not None
+        self._prepare(geometry, 0 if plan.frames is None else target_strides[0])
+
+    def _geometry(self, target_strides: tuple[int, ...]) -> Geometry | None:
+        plan, listed = self._plan, self._plan.frames is not None
+        axes = tuple(map(Axis, plan.shape, plan.source_strides, target_strides))[listed:]
+        channel_axis = None if plan.channel_axis is None else plan.channel_axis - listed
+        return geometry_of(axes, channel_axis, plan.order, plan.dtype.itemsize)
+
+    def _staging(self) -> Array:
+        """A dense array of the target's shape, with each channel in a plane of its own."""
+        plan, first = self._plan, int(self._plan.frames is not None)
+        if plan.channel_axis is None:
+            return np.empty(plan.shape, plan.dtype)
+        shape = list(plan.shape)
+        shape.insert(first, shape.pop(plan.channel_axis))
+        return np.moveaxis(np.empty(shape, plan.dtype), first, plan.channel_axis)
+
+    def _prepare(self, geometry: Geometry, target_frame: int) -> None:
+        plan, table = self._plan, _table_of(self._plan.normalization)
+        varies = len(plan.normalization.mean) > 1
+        options = FLOAT_TYPES[plan.dtype], table.formula, varies and geometry.interleaved
+        streams = self._size * plan.dtype.itemsize >= launch.STREAMING_BYTES
+        gather = geometry.gather
+        outer = np.array(geometry.outer, np.int64)
+        offsets = np.array(geometry.offsets, np.int64)
+        tile_channels, tile_rows, tile_columns = geometry.tile
+        walk = Walk(
+            outer=address_of(outer),
+            rank=len(outer),
+            target_frame=target_frame,
+            channels=len(offsets),
+            rows=geometry.rows.size,
+            columns=geometry.columns.size,
+            tile_channels=tile_channels,
+            tile_rows=tile_rows,
+            tile_columns=tile_columns,
+            offsets=address_of(offsets),
+            source_row=geometry.rows.source,
+            source_column=geometry.columns.source,
+            target_channel=geometry.target_channel,
+            target_row=geometry.rows.target,
+            target_column=geometry.columns.target,
+            itemsize=plan.dtype.itemsize,
+            interleaved=geometry.interleaved,
+            gather=kernel(gather[0], *gather[1]).address if gather else 0,
+            convert=kernel("images.arithmetic.convert", *options, False).address,
+            stream=kernel("images.arithmetic.convert", *options, True).address if streams else 0,
+            table=table.address,
+            pitch=table.pitch,
+            period=table.period,
+            table_channel=varies,
+            lead=geometry.lead,
+        )
+        self._kept = walk, table, outer, offsets
+        self._walk = ctypes.addressof(walk)
+        self._tiles = geometry.tiles * (plan.frames or 1)
+        self._pack = struct.Struct(f"{2 + (plan.frames or 1)}P").pack
+        self._drive = kernel("images.driver.drive").call
+
+    def __call__(self, frames: Sequence[Array], target: Array) -> None:
+        """Fill `target` from the plan's frames, or from its one array."""
+        written = self._staging() if self._staged else target
+        job = self._pack(self._walk, address_of(written), *map(address_of, frames))
+        if self._size < 2 * launch.ELEMENTS_PER_THREAD or (threads := threads_for(self._size)) == 1:
+            self._drive(job, 0, self._tiles)
+        else:
+            bounds = piece_bounds(self._tiles, 1, self._size, threads)
+
+            def run_piece(seat: int, piece: int) -> None:
+                self._drive(job, bounds[piece], bounds[piece + 1])
+
+            run_parallel(run_piece, len(bounds) - 1, threads)
+        if self._staged:
+            target[...] = written
