@@ -1,15 +1,9 @@
-"""quantize and dequantize beside torch and onnxruntime, on float32 matrices.
-
-At 256 MB the first touch of fresh memory costs more than the work. onnxruntime's arena hands it
-the same output again, so there "jitcore" is the public call with its outputs reused as well, and
-the untouched call is shown beside it.
-"""
+"""quantize and dequantize beside torch and onnxruntime, on float32 matrices."""
 
 import functools
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import onnx
@@ -30,7 +24,7 @@ from bench.harness import (
     within,
 )
 from jitcore.formats import FORMATS, Array, unpack
-from jitcore.quant import QuantizedTensor, dequantize, functions, quantize
+from jitcore.quant import QuantizedTensor, dequantize, quantize
 
 SHAPES = {"4 KB": (8, 128), "4 MB": (1024, 1024), "256 MB": (16384, 4096)}
 LARGE = "256 MB"
@@ -66,22 +60,8 @@ def rows() -> Iterator[Row]:
 def _measure(contenders: Callable[[Array], Contenders], label: str, goals: list[Goal]) -> Result:
     warnings.filterwarnings("ignore", "torch.quantize_per_tensor.* deprecated")
     x = np.random.default_rng(0).standard_normal(SHAPES[label], np.float32)
-    ours, *peers = contenders(x)
-    if label != LARGE:
-        return race([ours, *peers, read_once(x)], nbytes=x.nbytes)
-    reusing = Contender("jitcore", lambda: _reusing_outputs(ours.prepare()), result=ours.result)
-    plain = Contender("jitcore, fresh outputs", ours.prepare, result=ours.result)
-    return race([reusing, plain, *peers, read_once(x)], nbytes=x.nbytes, goals=goals)
-
-
-def _reusing_outputs(call: Call) -> Call:
-    allocate = functools.cache(functions.allocate)  # no call has two outputs of a shape and dtype
-
-    def run() -> object:
-        with mock.patch.object(functions, "allocate", allocate):
-            return call()
-
-    return run
+    held_to = goals if label == LARGE else []
+    return race([*contenders(x), read_once(x)], nbytes=x.nbytes, goals=held_to)
 
 
 def small_call() -> Result:

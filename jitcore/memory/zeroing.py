@@ -4,10 +4,11 @@ from typing import TypeVar
 
 import numpy as np
 
-from jitcore.cpu.pool.launch import BYTES_PER_THREAD, zero_bytes
+from jitcore.cpu.pool.launch import zero_bytes
 from jitcore.errors import InvalidType, InvalidValue
 from jitcore.formats import Array
 
+KERNEL_BYTES = 1 << 18  # below this, finding the layout costs more than the kernel saves
 _Array = TypeVar("_Array", bound=Array)
 
 
@@ -22,12 +23,12 @@ def fill_zero(a: _Array) -> _Array:
         raise InvalidValue("a is read-only; pass a writable array")
     plain, dtype = np.asarray(a), a.dtype
     # References must be released, and the gaps in a view of some fields hold the other fields.
-    if a.nbytes >= BYTES_PER_THREAD and not dtype.hasobject and dtype.names is None:
+    if a.nbytes >= KERNEL_BYTES and not dtype.hasobject and dtype.names is None:
         plain = _in_memory_order(plain)
         if plain.flags.c_contiguous:
             zero_bytes(plain.ctypes.data, plain.nbytes)
             return a
-    plain[...] = np.zeros((), dtype)
+    plain[...] = 0 if dtype.kind in "biufc" else np.zeros((), dtype)
     return a
 
 

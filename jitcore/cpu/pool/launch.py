@@ -4,7 +4,7 @@ from jitcore.cpu.native import kernel
 from jitcore.cpu.pool.structs import STREAMING_BYTES
 from jitcore.cpu.threads import get_num_threads, run_parallel
 
-BYTES_PER_THREAD = 1 << 22  # less than this does not pay for waking a thread
+BYTES_PER_THREAD = 1 << 24  # less than this does not pay for waking a thread
 _PIECES_PER_THREAD = 4
 
 
