@@ -1,5 +1,6 @@
 """A checked conversion of uint8 images to floats, as every back end receives it."""
 
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,3 +27,9 @@ class Plan(NamedTuple):
     order: tuple[int, ...]  # the source's channel for each of the result's, given a channel axis
     normalization: Normalization
     dtype: np.dtype[Any]
+
+    @property
+    def dense_strides(self) -> tuple[int, ...]:
+        """The strides of a C-contiguous result, in bytes."""
+        after = (self.shape[axis + 1 :] for axis in range(len(self.shape)))
+        return tuple(self.dtype.itemsize * prod(sizes) for sizes in after)

@@ -1,28 +1,22 @@
 """The public conversion."""
 
-from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from jitcore.cpu.images import Converter
+from jitcore.errors import JitcoreError
 from jitcore.formats import Array
-from jitcore.images.inputs import UINT8, check_out, read_images, read_out
-from jitcore.images.options import Options, check_options, plan_for
-from jitcore.pixels import Plan
-
-allocate = np.empty
+from jitcore.images.inputs import UINT8, Sizes, check_out, read_images, read_out
+from jitcore.images.options import DTYPES, Numbers, check_options, frozen, plan_for
+from jitcore.memory import default_pool
 
 
-@lru_cache(maxsize=256)
-def _prepare(
-    options: Options, shape: tuple[int, ...], strides: tuple[int, ...], frames: int | None
-) -> tuple[Plan, Callable[[tuple[int, ...]], Converter]]:
-    """The plan, and a function that gives its converter for the strides of a target."""
-    plan = plan_for(options, shape, strides, frames)
-    return plan, lru_cache(maxsize=8)(partial(Converter, plan))
+def allocate(shape: Sizes, dtype: DTypeLike) -> Array:
+    """Uninitialized memory for a result. Every output of this module comes from here."""
+    return default_pool().empty(shape, dtype)
 
 
 def to_float(
@@ -57,21 +51,54 @@ def to_float(
         frames, count, layout = [images], None, "NCHW" if layout is None else layout
     else:
         frames, count, layout = read_images(images, layout)
+    first, target, form = frames[0], None, None
     if out is not None:
         target = read_out(out)
-        dtype = target.dtype if dtype is None else dtype
-    options = check_options(mean, std, layout, out_layout, divisor, swap_rb, dtype)
-    plan, converter_for = _prepare(options, frames[0].shape, frames[0].strides, count)
-    if out is None:
-        out = target = allocate(plan.shape, plan.dtype)
+        form = target.shape, target.strides, target.dtype
+    numbers = frozen(mean, "mean"), frozen(std, "std"), frozen(divisor, "divisor")
+    source, options = (first.shape, first.strides, count), (numbers, layout, out_layout, swap_rb)
+    try:
+        converter = _prepare(*source, form, *options, dtype)  # type: ignore[arg-type]
+    except JitcoreError:
+        raise
+    except TypeError:  # an option cannot be hashed, so the checks will name it
+        converter = _prepare.__wrapped__(*source, form, *options, dtype)
+
+    if target is None:
+        return _into_new(converter, frames)
+    for frame in frames:
+        if np.may_share_memory(frame, target):
+            target[...] = _into_new(_prepare(*source, None, *options, target.dtype), frames)
+            break
     else:
-        check_out(target, plan)
-        for frame in frames:
-            if np.may_share_memory(frame, target):
-                separate = allocate(plan.shape, plan.dtype)
-                converter_for(separate.strides)(frames, separate)
-                target[...] = separate
-                return out  # type: ignore[no-any-return]
-    if target.size:
-        converter_for(target.strides)(frames, target)
+        converter(frames, target)
     return out  # type: ignore[no-any-return]
+
+
+def _into_new(converter: Converter, frames: list[Array]) -> Array:
+    result = allocate(converter.plan.shape, converter.plan.dtype)
+    converter(frames, result)
+    return result
+
+
+@lru_cache(maxsize=256, typed=True)
+def _prepare(
+    shape: Sizes,
+    strides: Sizes,
+    frames: int | None,
+    out: tuple[Sizes, Sizes, np.dtype[Any]] | None,
+    numbers: tuple[Numbers, Numbers, Numbers],
+    layout: Any,
+    out_layout: Any,
+    swap_rb: Any,
+    dtype: Any,
+) -> Converter:
+    """All that depends on no address, so that a repeated call pays only for this lookup."""
+    if dtype is None and out is not None and out[2] in DTYPES:
+        dtype = out[2]
+    options = check_options(*numbers, layout, out_layout, swap_rb, dtype)
+    plan = plan_for(options, shape, strides, frames)
+    if out is None:
+        return Converter(plan, plan.dense_strides)
+    check_out(options, plan, *out)
+    return Converter(plan, out[1])

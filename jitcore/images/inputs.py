@@ -1,16 +1,17 @@
 """Reading the images, and checking the array that is to take the result."""
 
 import sys
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from jitcore.arrays import as_array
 from jitcore.errors import InvalidType, InvalidValue
 from jitcore.formats import Array
-from jitcore.images.options import DTYPES
+from jitcore.images.options import DTYPES, Options
 from jitcore.pixels import Plan
 
+Sizes: TypeAlias = tuple[int, ...]
 UINT8 = np.dtype(np.uint8)
 
 
@@ -70,32 +71,36 @@ def _read(image: Any, name: str) -> Array:
 
 
 def read_out(out: Any) -> Array:
-    """`out` as an array on the same memory."""
-    if not hasattr(out, "__dlpack__"):
+    """`out` as a writable array on the same memory."""
+    if isinstance(out, np.ndarray):
+        array = out
+    elif hasattr(out, "__dlpack__"):
+        array = as_array(out, "out")
+    else:
         raise InvalidType(f"out must be an array or a DLPack tensor, got {type(out).__name__}")
-    array = out if isinstance(out, np.ndarray) else as_array(out, "out")
-    if array.dtype not in DTYPES:
-        raise InvalidType(f"out has dtype {array.dtype}; it must be float32, float16 or bfloat16")
+    if not array.flags.writeable:
+        raise InvalidValue("out is read-only; pass a writable array, or omit it")
     return array
 
 
-def check_out(out: Array, plan: Plan) -> None:
-    """Raise unless `out` can take the result of `plan`."""
-    if out.dtype != plan.dtype:
-        raise InvalidType(f"out has dtype {out.dtype}, but dtype is {plan.dtype}; drop dtype=")
-    if out.shape != plan.shape:
+def check_out(
+    options: Options, plan: Plan, shape: Sizes, strides: Sizes, dtype: np.dtype[Any]
+) -> None:
+    """Raise unless an array of this form can take the result of `plan`."""
+    if dtype not in DTYPES:
+        raise InvalidType(f"out has dtype {dtype}; it must be float32, float16 or bfloat16")
+    if dtype != plan.dtype:
+        raise InvalidType(f"out has dtype {dtype}, but dtype is {plan.dtype}; drop dtype=")
+    if shape != plan.shape:
         remedy = "pass an array of that shape"
         if len(plan.shape) > 2:
-            *batch, first, second, third = plan.shape
-            moved = {(second, third, first): "NHWC", (third, first, second): "NCHW"}
-            if list(out.shape[:-3]) == batch and out.shape[-3:] in moved:
-                fitting = moved[out.shape[-3:]]  # type: ignore[index]
-                other = "NCHW" if fitting == "NHWC" else "NHWC"
-                remedy += f", or convert from layout={other!r} to out_layout={fitting!r}"
-        raise InvalidValue(f"out has shape {out.shape}, but the result has {plan.shape}; {remedy}")
-    if not out.flags.writeable:
-        raise InvalidValue("out is read-only; pass a writable array, or omit it")
-    if 0 in out.strides and out.size:
-        axes = zip(out.shape, out.strides, strict=True)
-        if any(size > 1 and not stride for size, stride in axes):
-            raise InvalidValue("out is broadcast, so its elements share memory; pass a copy of it")
+            *batch, a, b, c = plan.shape
+            moved = {"NCHW": (*batch, c, a, b), "NHWC": (*batch, b, c, a)}
+            own, other = ("NHWC", "NCHW") if options.out_channels_last else ("NCHW", "NHWC")
+            if shape == moved[other]:
+                remedy = f"out_layout={other!r} would fit"
+            elif shape == moved[own] and options.channels_last == options.out_channels_last:
+                remedy = f"layout={other!r} with out_layout={own!r} would fit"
+        raise InvalidValue(f"out has shape {shape}, but the result has {plan.shape}; {remedy}")
+    if all(shape) and any(size > 1 and not step for size, step in zip(shape, strides, strict=True)):
+        raise InvalidValue("out is broadcast, so its elements share memory; pass a copy of it")

@@ -2,8 +2,7 @@
 
 from array import array
 from contextlib import suppress
-from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import ml_dtypes
 import numpy as np
@@ -12,6 +11,7 @@ from jitcore.arrays import as_array
 from jitcore.errors import InvalidType, InvalidValue
 from jitcore.pixels import Normalization, Plan
 
+Numbers: TypeAlias = bytes | float | None
 _CHANNELS_LAST = {"NCHW": False, "NHWC": True, "CHW": False, "HWC": True}
 DTYPES = (np.dtype(np.float32), np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))
 
@@ -28,26 +28,13 @@ class Options(NamedTuple):
     dtype: np.dtype[Any]
 
 
-def check_options(
-    mean: Any, std: Any, layout: Any, out_layout: Any, divisor: Any, swap_rb: Any, dtype: Any
-) -> Options:
-    """The arguments of `to_float`, checked. Repeating them costs a lookup."""
-    given = _numbers(mean, "mean"), _numbers(std, "std"), layout, out_layout
-    try:
-        return _remembered(*given, _numbers(divisor, "divisor"), swap_rb, dtype)
-    except InvalidType:
-        raise
-    except TypeError:  # something cannot be hashed
-        return _checked(*given, _numbers(divisor, "divisor"), swap_rb, dtype)
-
-
-def _numbers(value: Any, name: str) -> bytes | float | None:
-    """A number, or several as doubles: a copy that can be hashed."""
+def frozen(value: Any, name: str) -> Numbers:
+    """A number, or several as doubles: a copy that is quick to make and can be hashed."""
     kind = type(value)
     if value is None or kind is float or (kind is int and abs(value) < 1 << 53):
         return value  # type: ignore[no-any-return]
     if kind is tuple or kind is list:
-        try:  # noqa: SIM105 (`suppress` would double the cost)
+        try:
             return array("d", value).tobytes()
         except (TypeError, ValueError, OverflowError):
             pass
@@ -61,15 +48,16 @@ def _numbers(value: Any, name: str) -> bytes | float | None:
     return values.astype(np.float64).tobytes()
 
 
-def _checked(
-    mean: bytes | float | None,
-    std: bytes | float | None,
+def check_options(
+    mean: Numbers,
+    std: Numbers,
+    divisor: Numbers,
     layout: Any,
     out_layout: Any,
-    divisor: bytes | float | None,
     swap_rb: Any,
     dtype: Any,
 ) -> Options:
+    """The arguments of `to_float`, checked. Its numbers come through `frozen`."""
     divisors, stds = _float32(divisor, "divisor"), _float32(1 if std is None else std, "std")
     if len(divisors) != 1 or divisors[0] <= 0:
         raise InvalidValue(
@@ -89,14 +77,11 @@ def _checked(
     return Options(divisors[0], means, stds, last, out_last, bool(swap_rb), _float_type(dtype))
 
 
-_remembered = lru_cache(maxsize=256, typed=True)(_checked)
-
-
-def _shown(numbers: bytes | float | None) -> Any:
+def _shown(numbers: Numbers) -> Any:
     return np.frombuffer(numbers).tolist() if isinstance(numbers, bytes) else numbers
 
 
-def _float32(numbers: bytes | float | None, name: str) -> tuple[float, ...]:
+def _float32(numbers: Numbers, name: str) -> tuple[float, ...]:
     with np.errstate(all="ignore"):
         values = np.array(_shown(numbers), np.float32, ndmin=1)
     if not values.size or not np.isfinite(values).all():

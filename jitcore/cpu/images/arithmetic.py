@@ -1,8 +1,7 @@
 """Kernels that turn a run of bytes into floats.
 
-Two divisions would take three times as long as the rest. `x * high + x * low`, fused, is nearly
-always `x / y` to the bit when `high + low` is `1 / y`. A channel has only 256 inputs, so
-`mismatches` tries them all, and where one differs the kernels that divide are used.
+Two divisions would take three times as long as the rest, and cheaper formulas nearly always give
+the same bits. A channel has only 256 inputs, so `mismatches` tries them all before one is trusted.
 """
 
 from collections.abc import Callable
@@ -24,15 +23,21 @@ def _fuses() -> bool:
     return {"+fma", "+avx"} <= set(features) or target_triple().startswith(("aarch64", "arm64"))
 
 
+def _multiply_add(x: Value, factor: Value, term: Value) -> Value:
+    if not _fuses():
+        return x * factor + term
+    return x.wrap(call(x.builder, f"llvm.fma.v{x.lanes}f32", x.ir.type, x.ir, factor.ir, term.ir))
+
+
 def _over(x: Value, name: str, coefficient: Coefficients) -> Value:
+    """`x / y`, as `x * high + x * low` where `high + low` is `1 / y` to 48 bits."""
     if not _fuses():
         return x / coefficient(name)
-    high, rest = coefficient(f"{name}_high"), x * coefficient(f"{name}_low")
-    fma = f"llvm.fma.v{x.lanes}f32"
-    return x.wrap(call(x.builder, fma, x.ir.type, x.ir, high.ir, rest.ir))
+    return _multiply_add(x, coefficient(f"{name}_high"), x * coefficient(f"{name}_low"))
 
 
 _FORMULAS: dict[str, Callable[[Value, Coefficients], Value]] = {
+    "line": lambda x, c: _multiply_add(x, c("slope"), c("intercept")),
     "scale": lambda x, c: _over(x, "divisor", c),
     "normalize": lambda x, c: _over(_over(x, "divisor", c) - c("mean"), "std", c),
     "divide": lambda x, c: (x / c("divisor") - c("mean")) / c("std"),
@@ -43,15 +48,15 @@ def _coefficient(run: Fields, name: str, column: Value) -> Pointer:
     return Pointer(run["table"], F32, run["pitch"] * COEFFICIENTS.index(name) + column)
 
 
-def _narrow(y: Value, dtype: str) -> Value:
-    if dtype != "bfloat16":
-        return FLOATS[dtype].narrow(y)
-    bits = y.view(I32)  # never NaN, which saves the general rounding a third of its work
-    return ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(I16)
+def _evaluate(formula: str, dtype: str, x: Value, coefficient: Coefficients) -> Value:
+    y = _FORMULAS[formula](x, coefficient)
+    if dtype == "bfloat16" and formula != "divide":
+        return ((y.view(I32) + 0x8000) >> 16).to(I16)  # ties go up, and seldom occur
+    return FLOATS[dtype].narrow(y)
 
 
-def mismatches() -> KernelSource:
-    """Count the bytes for which reciprocals give other bits, in columns `start` to `stop`."""
+def mismatches(dtype: str, formula: str) -> KernelSource:
+    """Count the bytes for which `formula` gives other bits, in columns `start` to `stop`."""
 
     def body(run: Fields, start: Value, stop: Value) -> Value:
         count = Variable(start.constant(I32, 0))
@@ -59,8 +64,9 @@ def mismatches() -> KernelSource:
             values = {n: _coefficient(run, n, column).scalar().splat() for n in COEFFICIENTS}
             lanes = start.wrap(count.get().ir.type(list(range(LANES))))
             x = (first.to(I32).splat() + lanes).to(F32)
-            fast, exact = (_FORMULAS[n](x, values.__getitem__) for n in ("normalize", "divide"))
-            count.set(count.get() + (fast.view(I32).equals(exact.view(I32)).to(I32) ^ 1))
+            fast, exact = (_evaluate(n, dtype, x, values.__getitem__) for n in (formula, "divide"))
+            bits = I32 if fast.is_float else I16
+            count.set(count.get() + (fast.view(bits).equals(exact.view(bits)).to(I32) ^ 1))
         return count.get().reduce("add").to(I64)
 
     return kernel_of(Run, body)
@@ -88,7 +94,7 @@ def convert(dtype: str, formula: str, periodic: bool, streaming: bool) -> Kernel
                 return fixed[name].splat(lanes)
 
             x = Pointer(run["source"], I8, index).load(None, lanes).to(I32).to(F32)
-            y = _narrow(_FORMULAS[formula](x, coefficient), dtype)
+            y = _evaluate(formula, dtype, x, coefficient)
             Pointer(run["target"], FLOATS[dtype].storage, index).store(y, streaming=streaming)
             if periodic:
                 moved = phase.get() + lanes

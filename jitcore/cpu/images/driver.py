@@ -36,6 +36,12 @@ def _cut(index: int, size: int, step: int) -> tuple[int, int, int]:
 
 
 @helper
+def _data(walk: Any, array: int) -> int:
+    """The address of a NumPy array's data. Python would take longer over it than a small tile."""
+    return array_at(array + walk.header, int64)[0]  # type: ignore[no-any-return]
+
+
+@helper
 def _convert(walk: Any, run_address: int, count: int) -> None:
     """Stream the whole cache lines of a run, where that is wanted, and store the rest."""
     job, target, done = _job_at(run_address), _run_at(run_address).target, 0
@@ -50,7 +56,7 @@ def _convert(walk: Any, run_address: int, count: int) -> None:
 
 
 def drive() -> KernelSource:
-    """Convert tiles `start` to `stop`. The job lists addresses: a Walk, the target, each frame."""
+    """Convert tiles `start` to `stop`. The job points to a Walk, the target and each frame."""
 
     def kernel(job: Any, start: int, stop: int) -> int:
         # A host library may have switched this thread to flushing subnormals.
@@ -61,7 +67,7 @@ def drive() -> KernelSource:
         gather_address, run_address, buffer = _new_gather(), _new_run(), _new_buffer()
         gather, run = _gather_at(gather_address), _run_at(run_address)
         gather.source_row, gather.source_column = walk.source_row, walk.source_column
-        gather.target, gather.lead = buffer, walk.lead
+        gather.target, gather.lead = buffer, 0 if walk.paced else walk.lead
         run.table, run.pitch, run.period = walk.table, walk.pitch, walk.period
 
         while start < stop:
@@ -69,14 +75,14 @@ def drive() -> KernelSource:
             rest, row, rows = _cut(rest, walk.rows, walk.tile_rows)
             rest, channel, channels = _cut(rest, walk.channels, walk.tile_channels)
             source = row * walk.source_row + column * walk.source_column
-            target = addresses[1] + row * walk.target_row + column * walk.target_column
+            target = _data(walk, addresses[1]) + row * walk.target_row + column * walk.target_column
             axis = 0
             while axis < 3 * walk.rank:
                 rest, position = divide(rest, outer[axis])
                 source += position * outer[axis + 1]
                 target += position * outer[axis + 2]
                 axis += 3
-            source += addresses[2 + rest]
+            source += _data(walk, addresses[2 + rest])
             target += rest * walk.target_frame
 
             planes, count, phase = channels, columns, 0
@@ -89,8 +95,8 @@ def drive() -> KernelSource:
                 gather.source, gather.offsets = source, walk.offsets + 8 * channel
                 gather.channels, gather.columns, gather.plane = channels, columns, plane_bytes
                 call_kernel(walk.gather, _job_at(gather_address), 0, rows)
-                if walk.source_column == channels and walk.rows == 1:
-                    ahead = source + columns * channels  # the next tile, so memory never idles
+                if walk.paced:
+                    ahead = source + walk.lead + min(0, columns * walk.source_column)
                 if walk.target_row == count * walk.itemsize:
                     rows, count = 1, rows * count
                 row_bytes = count

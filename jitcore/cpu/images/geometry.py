@@ -1,16 +1,17 @@
 """Reducing any two strided arrays to channels, rows, columns and outer axes, cut into tiles."""
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property
 from math import prod
 from typing import NamedTuple
 
 from jitcore.cpu.images.records import MAX_GROUP, MAX_TILE_BYTES
 
 TILE_BYTES = MAX_TILE_BYTES
+_TILE_PIXELS = 1024
 _MAX_SHUFFLED = 8  # channels in a pixel, and bytes from one pixel to the next
 _LONG_ROW = 2048  # shorter rows are joined before they are converted
-_LEAD_BYTES = 1024
+_LEAD_BYTES = 8192
 
 
 class Axis(NamedTuple):
@@ -33,20 +34,23 @@ class Geometry:
     target_channel: int
     interleaved: bool
 
-    @property
+    @cached_property
     def packed(self) -> bool:
         """Whether a pixel's channels are neighbours in the source."""
         return max(self.offsets) - min(self.offsets) < abs(self.columns.source)
 
-    @property
+    @cached_property
     def tile(self) -> tuple[int, int, int]:
         """The channels, rows and columns in a tile."""
         channels = len(self.offsets)
         if not self.interleaved:
             channels = min(channels, MAX_GROUP) if self.packed else 1
-        pixels = max(1, TILE_BYTES // channels)
-        if pixels >= self.columns.size:
-            return channels, pixels // self.columns.size, self.columns.size
+        most = pixels = max(1, TILE_BYTES // channels)
+        if abs(self.columns.source) <= _MAX_SHUFFLED:
+            # Writing pauses while a tile is gathered, and memory's queues bridge only short pauses.
+            pixels = min(most, max(_TILE_PIXELS, 3 * _TILE_PIXELS // channels))
+        if self.columns.size <= (most if self.rows.size > 1 else pixels):
+            return channels, max(1, pixels // self.columns.size), self.columns.size
         return channels, 1, pixels & -64 or pixels  # whole cache lines, for streaming
 
     @property
@@ -60,8 +64,15 @@ class Geometry:
         """How far ahead of a gather the source is worth fetching."""
         row_bytes = self.columns.size * abs(self.columns.source)
         if self.rows.size > 1 and row_bytes:
-            return -(-2 * _LEAD_BYTES // row_bytes) * self.rows.source
+            return -(-_LEAD_BYTES // row_bytes) * self.rows.source
         return _LEAD_BYTES if self.columns.source > 0 else -_LEAD_BYTES
+
+    @property
+    def paced(self) -> bool:
+        """Whether a tile is one run of the source, so that converting can fetch a later one."""
+        channels, rows, _ = self.tile
+        whole_pixels = (channels == 1 or self.packed) and abs(self.columns.source) == channels
+        return whole_pixels and min(rows, self.rows.size) == 1
 
     @property
     def gather(self) -> tuple[str, tuple[str | bool, ...]] | None:
@@ -78,7 +89,6 @@ class Geometry:
         return "images.gathers.shuffled", (interleaved, str(step), pattern)
 
 
-@lru_cache(maxsize=256)
 def geometry_of(
     axes: tuple[Axis, ...], channel_axis: int | None, order: tuple[int, ...], itemsize: int
 ) -> Geometry | None:

@@ -7,59 +7,27 @@ import ctypes
 import math
 import struct
 from collections.abc import Sequence
-from functools import lru_cache
 
 import numpy as np
 
 from jitcore.cpu import launch
 from jitcore.cpu.images.geometry import Axis, Geometry, geometry_of
-from jitcore.cpu.images.records import COEFFICIENTS, Run, Walk
+from jitcore.cpu.images.records import Walk
+from jitcore.cpu.images.tables import table_of
 from jitcore.cpu.launch import address_of, piece_bounds, threads_for
 from jitcore.cpu.native import kernel
 from jitcore.cpu.threads import run_parallel
 from jitcore.formats import FLOAT_TYPES, Array
-from jitcore.pixels import Normalization, Plan
-
-_LANES = 16
-
-
-class _Table:
-    """The coefficients of every channel, repeated so that a vector can start at any of them."""
-
-    def __init__(self, normalization: Normalization) -> None:
-        channels = len(normalization.mean)
-        self.period = math.lcm(channels, _LANES) if channels < _LANES else channels
-        self.pitch = (self.period + 2 * _LANES - 1) & -_LANES
-        rows = {"mean": np.array(normalization.mean)}
-        divisor = np.full(channels, normalization.divisor)
-        with np.errstate(all="ignore"):  # a reciprocal that overflows is found to mismatch
-            for name, values in (("divisor", divisor), ("std", np.array(normalization.std))):
-                high = (1 / values).astype(np.float32)
-                rows |= {name: values, f"{name}_high": high, f"{name}_low": 1 / values - high}
-            columns = np.array([rows[name] for name in COEFFICIENTS], np.float32)
-        size = len(COEFFICIENTS) * self.pitch
-        spare = np.empty(size + _LANES, np.float32)
-        self._memory = spare[-address_of(spare) % 64 // 4 :][:size]
-        self._memory[:] = columns[:, np.arange(self.pitch) % channels].ravel()
-        self.address = address_of(self._memory)
-
-        run = Run(table=self.address, pitch=self.pitch)
-        check = kernel("images.arithmetic.mismatches").address
-        if kernel("images.driver.in_default_mode").call(ctypes.byref(run), check, channels):
-            self.formula = "divide"
-        else:
-            only_scales = (normalization.mean, normalization.std) == ((0,), (1,))
-            self.formula = "scale" if only_scales else "normalize"
-
-
-_table_of = lru_cache(maxsize=64)(_Table)
+from jitcore.pixels import Plan
 
 
 class Converter:
     """A plan made ready to run, any number of times and from any thread."""
 
     def __init__(self, plan: Plan, target_strides: tuple[int, ...]) -> None:
-        self._plan, self._size = plan, math.prod(plan.shape)
+        self.plan, self._size = plan, math.prod(plan.shape)
+        if not self._size:
+            return
         geometry = self._geometry(target_strides)
         self._staged = geometry is None
         if geometry is None:
@@ -70,14 +38,14 @@ class Converter:
         self._prepare(geometry, 0 if plan.frames is None else target_strides[0])
 
     def _geometry(self, target_strides: tuple[int, ...]) -> Geometry | None:
-        plan, listed = self._plan, self._plan.frames is not None
+        plan, listed = self.plan, self.plan.frames is not None
         axes = tuple(map(Axis, plan.shape, plan.source_strides, target_strides))[listed:]
         channel_axis = None if plan.channel_axis is None else plan.channel_axis - listed
         return geometry_of(axes, channel_axis, plan.order, plan.dtype.itemsize)
 
     def _staging(self) -> Array:
         """A dense array of the target's shape, with each channel in a plane of its own."""
-        plan, first = self._plan, int(self._plan.frames is not None)
+        plan, first = self.plan, int(self.plan.frames is not None)
         if plan.channel_axis is None:
             return np.empty(plan.shape, plan.dtype)
         shape = list(plan.shape)
@@ -85,9 +53,10 @@ class Converter:
         return np.moveaxis(np.empty(shape, plan.dtype), first, plan.channel_axis)
 
     def _prepare(self, geometry: Geometry, target_frame: int) -> None:
-        plan, table = self._plan, _table_of(self._plan.normalization)
+        plan, dtype = self.plan, FLOAT_TYPES[self.plan.dtype]
+        table = table_of(plan.normalization, dtype)
         varies = len(plan.normalization.mean) > 1
-        options = FLOAT_TYPES[plan.dtype], table.formula, varies and geometry.interleaved
+        options = dtype, table.formula, varies and geometry.interleaved
         streams = self._size * plan.dtype.itemsize >= launch.STREAMING_BYTES
         gather = geometry.gather
         outer = np.array(geometry.outer, np.int64)
@@ -118,7 +87,9 @@ class Converter:
             pitch=table.pitch,
             period=table.period,
             table_channel=varies,
+            header=object.__basicsize__,
             lead=geometry.lead,
+            paced=geometry.paced,
         )
         self._kept = walk, table, outer, offsets
         self._walk = ctypes.addressof(walk)
@@ -128,8 +99,10 @@ class Converter:
 
     def __call__(self, frames: Sequence[Array], target: Array) -> None:
         """Fill `target` from the plan's frames, or from its one array."""
+        if not self._size:
+            return
         written = self._staging() if self._staged else target
-        job = self._pack(self._walk, address_of(written), *map(address_of, frames))
+        job = self._pack(self._walk, id(written), *map(id, frames))
         if self._size < 2 * launch.ELEMENTS_PER_THREAD or (threads := threads_for(self._size)) == 1:
             self._drive(job, 0, self._tiles)
         else:

@@ -7,7 +7,10 @@ MAX_GROUP = 64  # planes in a tile
 PLANE_PADDING = 128  # at most, after each plane of a gathered tile
 
 # The rows of the table of coefficients. A reciprocal is the sum of a high and a low float32.
-COEFFICIENTS = ("divisor", "divisor_high", "divisor_low", "std", "std_high", "std_low", "mean")
+COEFFICIENTS = (
+    *("divisor", "divisor_high", "divisor_low", "std", "std_high", "std_low"),
+    *("mean", "slope", "intercept"),
+)
 
 
 def _words(*names: str) -> tuple[tuple[str, type[ctypes.c_int64]], ...]:
@@ -29,7 +32,9 @@ class Walk(ctypes.Structure):
         *("gather", "convert", "stream"),
         # The table has `pitch` floats in a row, which repeat every `period`.
         *("table", "pitch", "period", "table_channel"),
-        "lead",  # how far ahead in the source a gather prefetches
+        "header",  # where an array object holds the address of its data
+        # How far ahead the source is prefetched: while converting if `paced`, else by the gather.
+        *("lead", "paced"),
     )
 
 

@@ -1,0 +1,57 @@
+"""The coefficients of a normalization, and the cheapest formula that gets its bits from them."""
+
+import ctypes
+import math
+from functools import lru_cache
+
+import numpy as np
+
+from jitcore.cpu.images.records import COEFFICIENTS, Run
+from jitcore.cpu.launch import address_of
+from jitcore.cpu.native import kernel
+from jitcore.formats import Array
+from jitcore.pixels import Normalization
+
+_LANES = 16
+
+
+class Table:
+    """A column for each channel, repeated so that a vector can start at any of them."""
+
+    def __init__(self, normalization: Normalization, dtype: str) -> None:
+        channels = len(normalization.mean)
+        self.period = math.lcm(channels, _LANES) if channels < _LANES else channels
+        self.pitch = (self.period + 2 * _LANES - 1) & -_LANES
+        size = len(COEFFICIENTS) * self.pitch
+        spare = np.empty(size + _LANES, np.float32)
+        self._memory = spare[-address_of(spare) % 64 // 4 :][:size]
+        self._memory[:] = _coefficients(normalization)[:, np.arange(self.pitch) % channels].ravel()
+        self.address = address_of(self._memory)
+
+        if dtype != "float32":
+            formulas = ["line", "normalize"]  # rounding to a half mostly hides a line's errors
+        elif (normalization.mean, normalization.std) == ((0,), (1,)):
+            formulas = ["scale"]
+        else:
+            formulas = ["normalize"]
+        exact = (name for name in formulas if self._is_exact(dtype, name, channels))
+        self.formula = next(exact, "divide")
+
+    def _is_exact(self, dtype: str, formula: str, channels: int) -> bool:
+        run = ctypes.byref(Run(table=self.address, pitch=self.pitch))
+        mismatches = kernel("images.arithmetic.mismatches", dtype, formula).address
+        return kernel("images.driver.in_default_mode").call(run, mismatches, channels) == 0
+
+
+table_of = lru_cache(maxsize=64)(Table)
+
+
+def _coefficients(normalization: Normalization) -> Array:
+    mean, std = np.array(normalization.mean), np.array(normalization.std)
+    divisor = np.full(len(mean), normalization.divisor)
+    with np.errstate(all="ignore"):  # what overflows here is found to mismatch
+        rows = {"mean": mean, "slope": 1 / (divisor * std), "intercept": -mean / std}
+        for name, values in (("divisor", divisor), ("std", std)):
+            high = (1 / values).astype(np.float32)
+            rows |= {name: values, f"{name}_high": high, f"{name}_low": 1 / values - high}
+        return np.array([rows[name] for name in COEFFICIENTS], np.float32)
