@@ -2,7 +2,7 @@
 
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import Context, ContextVar
 from functools import cache
 from typing import Any, Literal, Self, SupportsIndex, TypeAlias
@@ -18,6 +18,9 @@ from jitcore.memory.stats import PoolStats
 
 Shape: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 Order: TypeAlias = Literal["C", "F"]
+
+_empty: Callable[..., Array] = np.empty
+_zeros: Callable[..., Array] = np.zeros
 
 # The open `with` blocks, each with the handler that it displaced. NumPy keeps its handler in a
 # context variable too, so both follow threads and asyncio tasks alike.
@@ -58,16 +61,16 @@ class Pool:
     ) -> Array:
         """`numpy.empty`, from this pool."""
         if options:
-            return self._context.copy().run(np.empty, shape, dtype, order, **options)
-        return self._context.copy().run(np.empty, shape, dtype, order)
+            return self._context.copy().run(_empty, shape, dtype, order, **options)
+        return self._context.copy().run(_empty, shape, dtype, order)
 
     def zeros(
         self, shape: Shape, dtype: DTypeLike | None = None, order: Order = "C", **options: Any
     ) -> Array:
         """`numpy.zeros`, from this pool."""
         if options:
-            return self._context.copy().run(np.zeros, shape, dtype, order, **options)
-        return self._context.copy().run(np.zeros, shape, dtype, order)
+            return self._context.copy().run(_zeros, shape, dtype, order, **options)
+        return self._context.copy().run(_zeros, shape, dtype, order)
 
     def stats(self) -> PoolStats:
         """Exact counts, all from one moment."""

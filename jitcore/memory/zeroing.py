@@ -34,5 +34,6 @@ def fill_zero(a: _Array) -> _Array:
 
 def _in_memory_order(a: Array) -> Array:
     """A view of the same elements whose strides are not negative, and descend."""
-    forward = a[(*(slice(None, None, -1 if stride < 0 else 1) for stride in a.strides), ...)]
+    backward = tuple(axis for axis, stride in enumerate(a.strides) if stride < 0)
+    forward = np.flip(a, backward) if backward else a
     return forward.transpose(sorted(range(a.ndim), key=lambda axis: -forward.strides[axis]))

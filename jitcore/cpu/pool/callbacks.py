@@ -80,16 +80,16 @@ def allocate(zeroed: bool) -> KernelSource:
             state.in_use -= capacity
         publish(state.lock, unlocked)
 
-        data = call_c(state.obtain, (pool, capacity, zeroed))
-        if data == 0 and call_c(state.evict, (pool, 0, 0)):
-            data = call_c(state.obtain, (pool, capacity, zeroed))
-        if data:
+        fresh: int = call_c(state.obtain, (pool, capacity, zeroed))
+        if fresh == 0 and call_c(state.evict, (pool, 0, 0)):
+            fresh = call_c(state.obtain, (pool, capacity, zeroed))
+        if fresh:
             unlocked = lock(state)
             state.misses += 1
             state.in_use += capacity
             state.peak = max(state.peak, state.in_use)
             publish(state.lock, unlocked)
-        return data
+        return fresh
 
     return kernel
 

@@ -37,7 +37,7 @@ class System:
             raise Unsupported(f"a C function is out of reach: {error}") from error
         if c_void_p.from_address(id(table) + POINTER_OFFSET).value != start:
             raise Unsupported("this Python lays out capsules in an unknown way")
-        functions = (c_void_p * (_SET_HANDLER + 1)).from_address(start)
+        functions = (c_size_t * (_SET_HANDLER + 1)).from_address(start)
         if (abi := PYFUNCTYPE(c_uint)(functions[_ABI_VERSION])() >> 24) != _KNOWN_ABI:
             raise Unsupported(f"NumPy's C interface has version {abi}, not {_KNOWN_ABI}")
 
