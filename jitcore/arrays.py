@@ -11,6 +11,10 @@ from jitcore.formats import Array
 
 _DLPACK_TYPE_OFFSET = 20  # in a DLTensor, after the data pointer, the device and the rank
 _DLPACK_UINT, _DLPACK_BFLOAT = 1, 4
+_DLTENSOR_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}  # by the capsule's name
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+    ("PyCapsule_GetName", ctypes.pythonapi)
+)
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
@@ -34,23 +38,30 @@ def _from_dlpack(value: Any) -> Array:
         return np.from_dlpack(value)
     except (BufferError, RuntimeError):
         relabelled = _Bfloat16AsIntegers(value)
+        array: Array = np.from_dlpack(relabelled)
         if not relabelled.is_bfloat16:
             raise
-        array: Array = np.from_dlpack(relabelled).view(ml_dtypes.bfloat16)
+        array = array.view(ml_dtypes.bfloat16)
         return array
 
 
 class _Bfloat16AsIntegers:
-    """An export of a tensor whose bfloat16, which NumPy refuses, is relabelled as uint16."""
+    """A tensor whose bfloat16, which NumPy refuses, is exported as uint16.
+
+    Any other tensor is exported as it is, for NumPy to refuse again with its own reason.
+    """
 
     def __init__(self, tensor: Any) -> None:
-        self._capsule = tensor.__dlpack__()
+        self._tensor, self.is_bfloat16 = tensor, False
         self.__dlpack_device__ = tensor.__dlpack_device__
-        address = _capsule_pointer(self._capsule, b"dltensor") + _DLPACK_TYPE_OFFSET
-        code_and_bits = (ctypes.c_uint8 * 2).from_address(address)
+
+    def __dlpack__(self, /, **options: Any) -> Any:
+        # NumPy's options ask for the versioned capsule, the only kind that it makes writable.
+        capsule = self._tensor.__dlpack__(**options)
+        name = _capsule_name(capsule)
+        tensor = _capsule_pointer(capsule, name) + _DLTENSOR_OFFSETS[name]
+        code_and_bits = (ctypes.c_uint8 * 2).from_address(tensor + _DLPACK_TYPE_OFFSET)
         self.is_bfloat16 = list(code_and_bits) == [_DLPACK_BFLOAT, 16]
         if self.is_bfloat16:
             code_and_bits[0] = _DLPACK_UINT
-
-    def __dlpack__(self, /, **options: Any) -> Any:
-        return self._capsule
+        return capsule

@@ -1,5 +1,6 @@
 """What `to_float` accepts, and what it says about the rest."""
 
+import ctypes
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +10,7 @@ import pytest
 from PIL import Image
 
 from jitcore import JitcoreError, default_pool, to_float
+from jitcore.arrays import _capsule_pointer
 from tests.images.cases import IMAGENET, assert_same_bits, pixels, reference
 
 TO_PLANES = {"layout": "NHWC", "out_layout": "NCHW"}
@@ -46,6 +48,21 @@ def test_dlpack_tensors_in_and_out():
     out = Tensor(y)
     assert to_float(Tensor(x), out=out, **IMAGENET) is out
     assert_same_bits(y, reference(x, dtype=np.float16, **IMAGENET))
+
+
+def test_out_may_be_a_bfloat16_tensor():
+    x, y = pixels(3, 5, 40), np.zeros((3, 5, 40), ml_dtypes.bfloat16)
+
+    def export(**options):
+        capsule = y.view(np.uint16).__dlpack__(**options)
+        type_code = _capsule_pointer(capsule, b"dltensor_versioned") + 52
+        ctypes.c_uint8.from_address(type_code).value = 4  # kDLBfloat
+        return capsule
+
+    out = Tensor(x)
+    out.__dlpack__ = export
+    to_float(x, out=out)
+    assert_same_bits(y, reference(x, dtype=y.dtype))
 
 
 def test_pil_images_have_their_channels_last():
