@@ -38,10 +38,10 @@ def _from_dlpack(value: Any) -> Array:
         return np.from_dlpack(value)
     except (BufferError, RuntimeError):
         relabelled = _Bfloat16AsIntegers(value)
-        array: Array = np.from_dlpack(relabelled)
+        integers = np.from_dlpack(relabelled)
         if not relabelled.is_bfloat16:
             raise
-        array = array.view(ml_dtypes.bfloat16)
+        array: Array = integers.view(ml_dtypes.bfloat16)
         return array
 
 
