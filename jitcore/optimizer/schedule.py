@@ -14,6 +14,7 @@ from jitcore.graph.interface import declare_output_shapes, drop_stale_annotation
 from jitcore.graph.operators import NEWEST_OPSET
 from jitcore.graph.opsets import obstacle, raise_opset
 from jitcore.io.models import copy_model
+from jitcore.memory import default_pool
 from jitcore.optimizer.census import take_census
 from jitcore.optimizer.report import PassReport
 from jitcore.optimizer.sources import as_tensors
@@ -60,6 +61,8 @@ class Schedule:
             changed = self._run_pass(step)
             if changed and not isinstance(step, BuiltinPass):
                 self._settle()
+        if self.workspace.tensors:
+            default_pool().trim()  # the runtime, which comes next, cannot reuse what it holds
 
     def _prepare(self) -> None:
         """Apply the settings that belong to no pass."""
