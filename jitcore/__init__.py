@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from jitcore.images import to_float as to_float
     from jitcore.io.tensors import load as load
     from jitcore.io.tensors import save as save
+    from jitcore.memory import DevicePool as DevicePool
+    from jitcore.memory import PinnedPool as PinnedPool
     from jitcore.memory import Pool as Pool
     from jitcore.memory import default_pool as default_pool
     from jitcore.memory import empty as empty
@@ -48,7 +50,7 @@ _EXPORTS = {
     ],
     "images": ["to_float"],
     "io.tensors": ["load", "save"],
-    "memory": ["Pool", "default_pool", "empty", "fill_zero", "zeros"],
+    "memory": ["DevicePool", "PinnedPool", "Pool", "default_pool", "empty", "fill_zero", "zeros"],
     "optimizer": ["Pipeline", "Report", "Result", "optimize"],
     "passes": ["Pass", "get_pass", "register_pass"],
     "quant": ["QuantizedTensor", "dequantize", "quantize"],

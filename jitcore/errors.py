@@ -31,3 +31,7 @@ class VerificationError(JitcoreError):
 
 class GpuUnavailable(JitcoreError, RuntimeError):
     """CuPy, a CUDA driver or a CUDA device is missing."""
+
+
+class OutOfMemory(JitcoreError, MemoryError):
+    """Device or pinned memory ran out, even after every cached block was released."""

@@ -1,0 +1,117 @@
+"""Finding CuPy and a device, and recognizing the arrays that live there."""
+
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from jitcore.errors import GpuUnavailable, InvalidType
+
+DeviceArray: TypeAlias = Any  # a cupy.ndarray; CuPy ships no types
+
+OLDEST_CUPY = (14, 2)
+_DLPACK_CUDA, _DLPACK_CUDA_MANAGED = 2, 13
+_INSUFFICIENT_DRIVER, _NO_DEVICE = 35, 100  # values of cudaError_t
+_INSTALL = "pip install 'jitcore[cuda13]', or 'jitcore[cuda12]' if nvidia-smi shows CUDA 12"
+
+
+def cupy() -> Any:
+    """The CuPy module, once it is known to have a device. Raises GpuUnavailable otherwise."""
+    return _load()
+
+
+@cache
+def _load() -> Any:
+    try:
+        import cupy as module
+    except ImportError as error:
+        if error.name == "cupy":
+            raise GpuUnavailable(f"CuPy is not installed; run {_INSTALL}") from None
+        raise GpuUnavailable(
+            f"CuPy is installed but does not load ({str(error).strip()}); "
+            f"uninstall every cupy package, then run {_INSTALL}"
+        ) from error
+    require_device(module)
+    return module
+
+
+def require_device(module: Any) -> None:
+    """Raise GpuUnavailable, with the cause and the remedy, unless this CuPy can use a device."""
+    if tuple(map(int, module.__version__.split(".")[:2])) < OLDEST_CUPY:
+        oldest = ".".join(map(str, OLDEST_CUPY))
+        raise GpuUnavailable(f"CuPy {module.__version__} is older than {oldest}; run {_INSTALL}")
+    runtime = module.cuda.runtime
+    try:
+        if runtime.getDeviceCount():
+            return
+        status, detail = _NO_DEVICE, ""
+    except runtime.CUDARuntimeError as error:
+        status, detail = error.status, str(error)
+    if status == _NO_DEVICE:
+        raise GpuUnavailable(
+            "the NVIDIA driver finds no CUDA device; check nvidia-smi and CUDA_VISIBLE_DEVICES"
+        )
+    if status != _INSUFFICIENT_DRIVER:
+        raise GpuUnavailable(
+            f"CUDA does not start ({detail}); check nvidia-smi, and if this process was forked "
+            "from one that used CUDA, start it with the 'spawn' method"
+        )
+    if driver := runtime.driverGetVersion():
+        raise GpuUnavailable(
+            f"the NVIDIA driver supports CUDA {_version(driver)}, which is too old for this CuPy; "
+            f"update the driver, or uninstall CuPy and run {_INSTALL}"
+        )
+    raise GpuUnavailable(
+        "no NVIDIA driver was found; install one, or start the container with --gpus all"
+    )
+
+
+def describe() -> str:
+    """The devices and versions in one line, or why there are none."""
+    try:
+        module = cupy()
+    except GpuUnavailable as reason:
+        return f"unavailable: {reason}"
+    runtime = module.cuda.runtime
+    devices = [
+        f"{facts['name'].decode(errors='replace')} "
+        f"(sm_{facts['major']}{facts['minor']}, {facts['totalGlobalMem'] / 2**30:.0f} GiB)"
+        for facts in map(runtime.getDeviceProperties, range(runtime.getDeviceCount()))
+    ]
+    driver = _version(runtime.driverGetVersion())
+    return f"{', '.join(devices)}; CuPy {module.__version__}, driver for CUDA {driver}"
+
+
+def _version(number: int) -> str:
+    return f"{number // 1000}.{number % 1000 // 10}"
+
+
+def is_device_array(value: object) -> bool:
+    """Whether `value` is a CuPy array or a DLPack tensor in CUDA memory. It imports nothing."""
+    if type(value) is np.ndarray or not hasattr(value, "__dlpack_device__"):
+        return False
+    try:
+        return value.__dlpack_device__()[0] in (_DLPACK_CUDA, _DLPACK_CUDA_MANAGED)
+    except (BufferError, RuntimeError, TypeError, ValueError):  # the host's reader reports these
+        return False
+
+
+def as_device_array(value: Any, name: str = "the array") -> DeviceArray:
+    """A CuPy array on the memory of `value`, ready for the current stream of its device."""
+    module = cupy()
+    if isinstance(value, module.ndarray):
+        return value
+    try:
+        # The exporter orders its pending work before the stream that is current on this device.
+        with module.cuda.Device(int(value.__dlpack_device__()[1])):
+            return module.from_dlpack(value)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise InvalidType(
+            f"{name}, of type {type(value).__name__}, cannot be read as a CUDA array: {error}"
+        ) from error
+
+
+def on_device_of(array: DeviceArray) -> AbstractContextManager[Any]:
+    """Makes the device of a CuPy array the current one."""
+    return cupy().cuda.Device(array.device.id)  # type: ignore[no-any-return]

@@ -1,0 +1,94 @@
+"""Blocks of device and pinned memory, as CuPy hands them out."""
+
+from typing import Any
+
+import numpy as np
+
+from jitcore.cuda.device import DeviceArray, cupy
+
+DEVICE_GRANULE = 512  # CuPy rounds every request up to a multiple of this
+_MEMORY_ALLOCATION = 2  # the cudaError_t for running out of memory
+
+
+class Shelf:
+    """Device blocks of one size, in a CuPy pool of their own on the current device.
+
+    CuPy keeps a free list for each stream, which makes reuse safe without waiting. It also splits
+    large blocks for small requests and can then not release them; with one size it never does.
+    """
+
+    def __init__(self, size: int) -> None:
+        self._cuda = cupy().cuda
+        self._pool = self._cuda.MemoryPool()
+        self.size, self.device = size, current_device()
+
+    def take(self) -> tuple[Any, bool]:
+        """A MemoryPointer, which returns when it dies, and whether it was cached."""
+        before = self._pool.total_bytes()
+        pointer = self._pool.malloc(self.size)  # its OutOfMemoryError is a MemoryError
+        return pointer, self._pool.total_bytes() == before
+
+    def cached_bytes(self) -> int:
+        """The bytes in free blocks. The shelf's device must be current."""
+        return int(self._pool.free_bytes())
+
+    def clear(self) -> None:
+        """Release the free blocks. The driver waits for work that still uses them."""
+        with self._cuda.Device(self.device):
+            self._pool.free_all_blocks()
+
+
+def current_device() -> int:
+    """The index of this thread's device."""
+    return int(cupy().cuda.runtime.getDevice())
+
+
+def device_memory() -> tuple[int, int]:
+    """The free and the total bytes of the current device."""
+    free, total = cupy().cuda.runtime.memGetInfo()
+    return free, total
+
+
+def trim_cupy() -> None:
+    """Release what CuPy's own pools have cached."""
+    cupy().get_default_memory_pool().free_all_blocks()
+    cupy().get_default_pinned_memory_pool().free_all_blocks()
+
+
+def device_array(
+    address: int,
+    nbytes: int,
+    owner: object,
+    shape: tuple[int, ...],
+    dtype: np.dtype[Any],
+    order: str,
+) -> DeviceArray:
+    """An array on memory of the current device. It and its views keep `owner` alive."""
+    module = cupy()
+    memory = module.cuda.UnownedMemory(address, nbytes, owner, current_device())
+    return module.ndarray(shape, dtype, module.cuda.MemoryPointer(memory, 0), order=order)
+
+
+def allocate_pinned(size: int) -> int:
+    """The address of new page-locked memory that every device can read, or a MemoryError."""
+    runtime = cupy().cuda.runtime
+    try:
+        return int(runtime.hostAlloc(size, runtime.hostAllocPortable))
+    except runtime.CUDARuntimeError as error:
+        if error.status != _MEMORY_ALLOCATION:
+            raise
+        raise MemoryError(str(error)) from error
+
+
+def free_pinned(address: int) -> None:
+    """Release what `allocate_pinned` returned."""
+    cupy().cuda.runtime.freeHost(address)
+
+
+def is_pinned(address: int, nbytes: int) -> bool:
+    """Whether host memory is page-locked, by whichever library."""
+    runtime = cupy().cuda.runtime
+    return all(
+        runtime.pointerGetAttributes(end).type == runtime.memoryTypeHost
+        for end in (address, address + nbytes - 1)
+    )

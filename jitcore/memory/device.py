@@ -1,0 +1,112 @@
+"""The pool for CuPy arrays."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from numpy.typing import DTypeLike
+
+from jitcore.cpu.pool.sizes import block_size
+from jitcore.cuda.device import DeviceArray, cupy
+from jitcore.cuda.memory import DEVICE_GRANULE, Shelf, current_device, device_array, device_memory
+from jitcore.memory.host import Order, Shape
+from jitcore.memory.leases import Block, LeasingPool, Store, check_form
+from jitcore.memory.limits import SHARE, check_cap
+from jitcore.memory.zeroing import fill_zero
+
+
+@dataclass(eq=False)
+class _DeviceBlock(Block):
+    shelf: Shelf
+    pointer: Any  # CuPy's hold on the memory
+
+
+class _DeviceStore(Store[_DeviceBlock]):
+    def __init__(self, cap: int) -> None:
+        super().__init__(cap)
+        self._shelves: dict[tuple[int, int], Shelf] = {}
+        self._stocked: dict[Shelf, int] = {}  # cached bytes, the least recently returned to first
+
+    def _take(self, nbytes: int) -> tuple[_DeviceBlock, bool]:
+        size = -(-block_size(nbytes) // DEVICE_GRANULE) * DEVICE_GRANULE
+        key = current_device(), size
+        shelf = self._shelves.get(key) or self._shelves.setdefault(key, Shelf(size))
+        try:
+            pointer, hit = shelf.take()
+        finally:  # CuPy empties the shelf by itself when memory is short
+            left = shelf.cached_bytes()
+            self.cached += left - self._stocked.get(shelf, 0)
+            if left:
+                self._stocked[shelf] = left
+            else:
+                self._stocked.pop(shelf, None)
+        return _DeviceBlock(pointer.ptr, size, shelf, pointer), hit
+
+    def _keep(self, block: _DeviceBlock) -> None:
+        block.pointer = None
+        self.cached += block.size
+        others = self._stocked.pop(block.shelf, 0)
+        if block.size > self.cap:  # it cannot stay, so nothing else should go to make room for it
+            self._stocked = {block.shelf: others + block.size, **self._stocked}
+        else:
+            self._stocked[block.shelf] = others + block.size
+
+    def _release_oldest(self) -> None:
+        shelf = next(iter(self._stocked))
+        self.cached -= self._stocked.pop(shelf)
+        shelf.clear()
+
+    def _shortage(self, nbytes: int) -> str:
+        free, total = device_memory()
+        return (
+            f"GPU {current_device()} cannot allocate {nbytes:,} bytes: {free:,} of its {total:,} "
+            "are free after releasing cached blocks; use smaller batches, drop arrays that are "
+            "no longer needed, or empty other libraries' caches (torch.cuda.empty_cache())"
+        )
+
+
+class DevicePool(LeasingPool):
+    """Reuses the memory of dead CuPy arrays. Threads and devices may share a pool.
+
+    An array is made on the current device, for the current stream. As in CuPy, its block is reused
+    on that stream as soon as its last view dies, so keep an array alive while another stream
+    works on it.
+
+    Args:
+        max_cached_bytes: The most to keep for reuse; it does not limit live arrays. By default an
+            eighth of the current device's memory.
+    """
+
+    def __init__(self, max_cached_bytes: int | None = None) -> None:
+        cap = None if max_cached_bytes is None else check_cap(max_cached_bytes)
+        cupy()
+        super().__init__(_DeviceStore(device_memory()[1] // SHARE if cap is None else cap))
+
+    def empty(
+        self, shape: Shape, dtype: DTypeLike | None = None, order: Order = "C"
+    ) -> DeviceArray:
+        """`cupy.empty`, from this pool."""
+        sizes, kind, nbytes = check_form(shape, dtype, order)
+        lease = self._store.lease(nbytes)
+        return device_array(lease.block.address, nbytes, lease, sizes, kind, order)
+
+    def zeros(
+        self, shape: Shape, dtype: DTypeLike | None = None, order: Order = "C"
+    ) -> DeviceArray:
+        """`cupy.zeros`, from this pool."""
+        return fill_zero(self.empty(shape, dtype, order))
+
+
+def default_device_pool() -> DevicePool:
+    """The pool behind the outputs of device kernels."""
+    return _default_for(cupy())
+
+
+@cache
+def _default_for(module: Any) -> DevicePool:
+    return DevicePool()
+
+
+def device_empty(shape: Shape, dtype: DTypeLike | None = None) -> DeviceArray:
+    """Uninitialized memory on the current device, for the current stream."""
+    return default_device_pool().empty(shape, dtype)
