@@ -1,15 +1,26 @@
 # Each target sets up .venv by itself, with only the extras that it needs.
 # ARGS goes to the target's command: make bench ARGS="kernels --only '4 MB'"
 PYTHON ?= python3
+CUDA ?= 13
 BIN := .venv/bin
 
-.PHONY: demo test test-models bench lint
+.PHONY: demo test test-cuda-host test-gpu test-models bench lint
 
 demo: .venv/installed-runtime,hub
 	$(BIN)/python -m bench.demo $(ARGS)
 
 test: .venv/installed-dev
 	$(BIN)/python -m pytest $(ARGS)
+
+# The GPU path without a GPU. It needs g++ 12 or later, and fails rather than skips.
+test-cuda-host: .venv/installed-dev .venv/installed-cuda$(CUDA)
+	@command -v g++ >/dev/null || { echo "make $@ needs g++ 12 or later" >&2; exit 1; }
+	$(BIN)/python -m pytest -m cuda_host $(ARGS)
+
+# On a GPU. With a driver for CUDA 12: make test-gpu CUDA=12
+test-gpu: .venv/installed-dev .venv/installed-cuda$(CUDA)
+	@$(BIN)/python -c 'from jitcore.cuda.device import cupy; cupy()'
+	$(BIN)/python -m pytest -m gpu $(ARGS)
 
 test-models: .venv/installed-dev .venv/installed-bench
 	$(BIN)/python -m pytest -m models $(ARGS)

@@ -1,7 +1,5 @@
 """Launching kernels on the current device and stream.
 
-    kernel("zero.cu", "zero", WORD=4).launch(blocks_for(count), array, count)
-
 A module that launches kernels lists all that it can use in `variants()`, for the tests to compile.
 """
 
@@ -39,7 +37,7 @@ class Kernel:
         if not all(grid):
             return
         cupy = device.cupy()
-        key = cupy, cupy.cuda.Device().id
+        key = cupy, device.current_device()
         if key not in self._loaded:
             self._loaded[key] = compiler.load(cupy, self.source, self.defines, self.name)
         self._loaded[key](grid, (self.threads,), values)
@@ -68,8 +66,7 @@ def typed(value: Any, dtype: np.dtype[Any]) -> Any:
 
 def blocks_for(items: int, per_block: int = THREADS) -> int:
     """The size of a grid on the current device, for a kernel that strides over `items`."""
-    cupy = device.cupy()
-    most = _multiprocessors(cupy, cupy.cuda.Device().id) * BLOCKS_PER_MULTIPROCESSOR
+    most = _multiprocessors(device.cupy(), device.current_device()) * BLOCKS_PER_MULTIPROCESSOR
     return min(-(-items // per_block), most)
 
 

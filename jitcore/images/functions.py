@@ -9,8 +9,9 @@ from numpy.typing import ArrayLike, DTypeLike
 from jitcore.cpu.images import Converter
 from jitcore.errors import JitcoreError
 from jitcore.formats import Array
-from jitcore.images.inputs import UINT8, Sizes, check_out, read_images, read_out
-from jitcore.images.options import DTYPES, Numbers, check_options, frozen, plan_for
+from jitcore.images.device import are_on_device, to_float_on_device
+from jitcore.images.inputs import UINT8, Form, Sizes, checked_plan, read_images, read_out
+from jitcore.images.options import frozen
 from jitcore.memory import default_pool
 
 
@@ -30,10 +31,11 @@ def to_float(
     swap_rb: bool = False,
     dtype: DTypeLike | None = None,
     out: Any = None,
-) -> Array:
+) -> Any:
     """Convert uint8 images to `(images / divisor - mean) / std`, in one pass.
 
-    The arithmetic is NumPy's in float32, bit for bit, and is then rounded to `dtype`.
+    The arithmetic is NumPy's in float32, bit for bit, and is then rounded to `dtype`. Images
+    on a GPU are converted there, on the current stream, and give a CuPy array with the same bits.
 
     Args:
         images: an array of any shape and strides, a DLPack tensor, a PIL image, or a list of
@@ -47,15 +49,18 @@ def to_float(
         dtype: float32, float16 or bfloat16. By default that of `out`, or else float32.
         out: an array or DLPack tensor of the result's shape, to fill and return.
     """
+    numbers = frozen(mean, "mean"), frozen(std, "std"), frozen(divisor, "divisor")
     if type(images) is np.ndarray and images.dtype is UINT8:
         frames, count, layout = [images], None, "NCHW" if layout is None else layout
+    elif are_on_device(images):
+        layout = "NCHW" if layout is None else layout
+        return to_float_on_device(images, out, numbers, layout, out_layout, swap_rb, dtype)
     else:
         frames, count, layout = read_images(images, layout)
     first, target, form = frames[0], None, None
     if out is not None:
         target = read_out(out)
         form = target.shape, target.strides, target.dtype
-    numbers = frozen(mean, "mean"), frozen(std, "std"), frozen(divisor, "divisor")
     source, options = (first.shape, first.strides, count), (numbers, layout, out_layout, swap_rb)
     try:
         converter = _prepare(*source, form, *options, dtype)  # type: ignore[arg-type]
@@ -72,7 +77,7 @@ def to_float(
             break
     else:
         converter(frames, target)
-    return out  # type: ignore[no-any-return]
+    return out
 
 
 def _into_new(converter: Converter, frames: list[Array]) -> Array:
@@ -83,22 +88,8 @@ def _into_new(converter: Converter, frames: list[Array]) -> Array:
 
 @lru_cache(maxsize=256, typed=True)
 def _prepare(
-    shape: Sizes,
-    strides: Sizes,
-    frames: int | None,
-    out: tuple[Sizes, Sizes, np.dtype[Any]] | None,
-    numbers: tuple[Numbers, Numbers, Numbers],
-    layout: Any,
-    out_layout: Any,
-    swap_rb: Any,
-    dtype: Any,
+    shape: Sizes, strides: Sizes, frames: int | None, out: Form | None, *options: Any
 ) -> Converter:
     """All that depends on no address, so that a repeated call pays only for this lookup."""
-    if dtype is None and out is not None and out[2] in DTYPES:
-        dtype = out[2]
-    options = check_options(*numbers, layout, out_layout, swap_rb, dtype)
-    plan = plan_for(options, shape, strides, frames)
-    if out is None:
-        return Converter(plan, plan.dense_strides)
-    check_out(options, plan, *out)
-    return Converter(plan, out[1])
+    plan = checked_plan(shape, strides, frames, out, *options)
+    return Converter(plan, plan.dense_strides if out is None else out[1])

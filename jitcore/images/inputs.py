@@ -6,12 +6,14 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from jitcore.arrays import as_array
+from jitcore.cuda.device import is_device_array
 from jitcore.errors import InvalidType, InvalidValue
 from jitcore.formats import Array
-from jitcore.images.options import DTYPES, Options
+from jitcore.images.options import DTYPES, Numbers, Options, check_options, plan_for
 from jitcore.pixels import Plan
 
 Sizes: TypeAlias = tuple[int, ...]
+Form: TypeAlias = tuple[Sizes, Sizes, np.dtype[Any]]  # the shape, strides and dtype of an array
 UINT8 = np.dtype(np.uint8)
 
 
@@ -27,15 +29,8 @@ def read_images(images: Any, layout: Any) -> tuple[list[Array], int | None, Any]
         else _read(frame, f"images[{index}]" if listed else "images")
         for index, frame in enumerate(given)
     ]
-    first, alike = frames[0], True
-    for index, frame in enumerate(frames):
-        if frame.shape != first.shape:
-            raise InvalidValue(
-                f"images[{index}] has shape {frame.shape}, but images[0] has {first.shape}; "
-                "resize or crop the frames to one shape, or convert them one by one"
-            )
-        alike = alike and frame.strides == first.strides
-    if not alike:
+    first = frames[0]
+    if not are_alike(frames):
         frames = [np.ascontiguousarray(frame) for frame in frames]
     if _is_pil(given[0]):
         if layout in ("NCHW", "CHW") and first.ndim > 2:
@@ -45,6 +40,19 @@ def read_images(images: Any, layout: Any) -> tuple[list[Array], int | None, Any]
             )
         layout = "NHWC" if layout is None else layout
     return frames, len(frames) if listed else None, "NCHW" if layout is None else layout
+
+
+def are_alike(frames: list[Any]) -> bool:
+    """Whether the frames have the same strides. It is an error if they differ in shape."""
+    first, alike = frames[0], True
+    for index, frame in enumerate(frames):
+        if frame.shape != first.shape:
+            raise InvalidValue(
+                f"images[{index}] has shape {frame.shape}, but images[0] has {first.shape}; "
+                "resize or crop the frames to one shape, or convert them one by one"
+            )
+        alike = alike and frame.strides == first.strides
+    return alike
 
 
 def _is_pil(image: Any) -> bool:
@@ -74,6 +82,10 @@ def read_out(out: Any) -> Array:
     """`out` as a writable array on the same memory."""
     if isinstance(out, np.ndarray):
         array = out
+    elif is_device_array(out):
+        raise InvalidType(
+            "out is on a GPU, but the images are in host memory; call jitcore.upload with this out"
+        )
     elif hasattr(out, "__dlpack__"):
         array = as_array(out, "out")
     else:
@@ -81,6 +93,27 @@ def read_out(out: Any) -> Array:
     if not array.flags.writeable:
         raise InvalidValue("out is read-only; pass a writable array, or omit it")
     return array
+
+
+def checked_plan(
+    shape: Sizes,
+    strides: Sizes,
+    frames: int | None,
+    out: Form | None,
+    numbers: tuple[Numbers, Numbers, Numbers],
+    layout: Any,
+    out_layout: Any,
+    swap_rb: Any,
+    dtype: Any,
+) -> Plan:
+    """The plan for the arguments of `to_float`, given without any address."""
+    if dtype is None and out is not None and out[2] in DTYPES:
+        dtype = out[2]
+    options = check_options(*numbers, layout, out_layout, swap_rb, dtype)
+    plan = plan_for(options, shape, strides, frames)
+    if out is not None:
+        check_out(options, plan, *out)
+    return plan
 
 
 def check_out(

@@ -5,20 +5,26 @@ from typing import TypeVar
 import numpy as np
 
 from jitcore.cpu.pool.launch import zero_bytes
+from jitcore.cuda.device import as_device_array, is_device_array
+from jitcore.cuda.zeroing import zero_on_device
 from jitcore.errors import InvalidType, InvalidValue
 from jitcore.formats import Array
 
 KERNEL_BYTES = 1 << 18  # below this, finding the layout costs more than the kernel saves
-_Array = TypeVar("_Array", bound=Array)
+_Array = TypeVar("_Array")
 
 
 def fill_zero(a: _Array) -> _Array:
     """Set every element of `a` to what `numpy.zeros` holds for its dtype, and return `a`.
 
-    It takes any strides, and touches no byte outside the elements.
+    It takes any strides, and touches no byte outside the elements. A CuPy array or a CUDA DLPack
+    tensor is zeroed on its own device, on the current stream.
     """
     if not isinstance(a, np.ndarray):
-        raise InvalidType(f"a must be a NumPy array, got {type(a).__name__}")
+        if not is_device_array(a):
+            raise InvalidType(f"a must be a CUDA array or a NumPy array, got {type(a).__name__}")
+        zero_on_device(as_device_array(a, "a"))
+        return a
     if not a.flags.writeable:
         raise InvalidValue("a is read-only; pass a writable array")
     plain, dtype = np.asarray(a), a.dtype

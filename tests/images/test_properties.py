@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.cuda.mirrors import DEVICE_BACKENDS
 from tests.images.cases import (
     BACKENDS,
     DTYPES,
@@ -16,7 +17,7 @@ from tests.images.cases import (
     statistics,
 )
 
-pytestmark = pytest.mark.parametrize("backend", BACKENDS, ids=repr)
+pytestmark = pytest.mark.parametrize("backend", [*BACKENDS, *DEVICE_BACKENDS], ids=repr)
 LAYOUTS = [(source, target) for source in ("NCHW", "NHWC") for target in ("NCHW", "NHWC")]
 layouts = st.sampled_from(LAYOUTS)
 

@@ -1,0 +1,66 @@
+"""Describing arrays of any strides to a kernel, in as few axes as their layout allows."""
+
+from collections.abc import Iterable, Iterator
+from itertools import product
+from typing import Any, NamedTuple, TypeVar
+
+MOST_AXES = 6  # in `Axes` of strided.cuh
+_Item = TypeVar("_Item")
+
+
+class Axis(NamedTuple):
+    """An axis that a source and a target share, with its stride in each, in bytes."""
+
+    size: int
+    source: int
+    target: int
+
+
+class Walk(NamedTuple):
+    """Axes, the innermost first, and the offsets of the element that they start from."""
+
+    axes: tuple[Axis, ...]
+    source: int = 0
+    target: int = 0
+
+    def as_struct(self) -> tuple[Any, ...]:
+        """The fields of `Axes`."""
+        return len(self.axes), *zip(*padded(self.axes, MOST_AXES, Axis(1, 0, 0)), strict=True)
+
+
+def padded(items: Iterable[_Item], length: int, filler: _Item) -> list[_Item]:
+    """`items`, made as long as an array in a struct."""
+    given = list(items)
+    return given + [filler] * (length - len(given))
+
+
+def in_target_order(axes: Iterable[Axis]) -> Walk:
+    """The same pairs of elements, visited as the target's addresses ascend."""
+    forward, source, target = [], 0, 0
+    for axis in axes:
+        if axis.target < 0:
+            source += (axis.size - 1) * axis.source
+            target += (axis.size - 1) * axis.target
+            axis = Axis(axis.size, -axis.source, -axis.target)
+        if axis.size > 1:
+            forward.append(axis)
+    merged: list[Axis] = []
+    for axis in sorted(forward, key=lambda axis: axis.target):
+        if merged and _continues(merged[-1], axis):
+            merged[-1] = merged[-1]._replace(size=merged[-1].size * axis.size)
+        else:
+            merged.append(axis)
+    return Walk(tuple(merged), source, target)
+
+
+def _continues(inner: Axis, outer: Axis) -> bool:
+    return (outer.source, outer.target) == (inner.size * inner.source, inner.size * inner.target)
+
+
+def split(walk: Walk, most_axes: int = MOST_AXES) -> Iterator[Walk]:
+    """Walks that a kernel can take: one for each place of the outer axes that are too many."""
+    inner, outer = walk.axes[:most_axes], walk.axes[most_axes:]
+    for place in product(*(range(axis.size) for axis in outer)):
+        source = sum(index * axis.source for index, axis in zip(place, outer, strict=True))
+        target = sum(index * axis.target for index, axis in zip(place, outer, strict=True))
+        yield Walk(inner, walk.source + source, walk.target + target)

@@ -1,0 +1,83 @@
+"""`to_float` for images that are on a GPU already."""
+
+from functools import lru_cache
+from typing import Any
+
+from jitcore.cuda.device import DeviceArray, as_device_array, is_device_array, on_device_of
+from jitcore.cuda.images import convert
+from jitcore.errors import InvalidType, InvalidValue
+from jitcore.images.inputs import UINT8, are_alike, checked_plan
+from jitcore.memory import device_empty
+from jitcore.pixels import Plan
+
+_remembered_plan = lru_cache(maxsize=256, typed=True)(checked_plan)
+
+
+def are_on_device(images: Any) -> bool:
+    """Whether the images, or any in a list of them, are on a GPU."""
+    if isinstance(images, list | tuple):
+        return any(map(is_device_array, images))
+    return is_device_array(images)
+
+
+def to_float_on_device(images: Any, out: Any, *options: Any) -> DeviceArray:
+    """The result, or `out`, once its conversion is queued. `options` are `checked_plan`'s last."""
+    listed = isinstance(images, list | tuple)
+    named = {f"images[{i}]": x for i, x in enumerate(images)} if listed else {"images": images}
+    arrays = _on_one_device(named if out is None else {**named, "out": out})
+    target = arrays.pop("out", None)
+    for name, frame in arrays.items():
+        if frame.dtype != UINT8:
+            raise InvalidType(
+                f"{name} must be uint8, got dtype {frame.dtype}; "
+                "if it holds whole numbers from 0 to 255, convert it to uint8 first"
+            )
+    frames = list(arrays.values())
+    with on_device_of(frames[0]):
+        if not are_alike(frames) or (target is not None and _any_overlaps(frames, target)):
+            frames = [frame.copy() for frame in frames]
+        form = None if target is None else (target.shape, target.strides, target.dtype)
+        count = len(frames) if listed else None
+        plan = _plan(frames[0].shape, frames[0].strides, count, form, *options)
+        if target is None:
+            out = target = device_empty(plan.shape, plan.dtype)
+        convert(plan, frames, target)
+    return out
+
+
+def _on_one_device(values: dict[str, Any]) -> dict[str, DeviceArray]:
+    arrays = {name: as_device_array(x, name) for name, x in values.items() if is_device_array(x)}
+    first_name, first = next(iter(arrays.items()))
+    home = first.device.id
+    for name, value in values.items():
+        if name not in arrays:
+            raise InvalidType(
+                f"{first_name} is on GPU {home}, but {name}, of type {type(value).__name__}, is "
+                "not on a GPU; pass a CuPy array or a CUDA tensor"
+            )
+        if (other := arrays[name].device.id) != home:
+            raise InvalidValue(
+                f"{first_name} is on GPU {home}, but {name} is on GPU {other}; "
+                "move them to one device"
+            )
+    return arrays
+
+
+def _plan(*arguments: Any) -> Plan:
+    try:
+        hash(arguments)
+    except TypeError:  # the checks will name the option
+        return checked_plan(*arguments)
+    return _remembered_plan(*arguments)
+
+
+def _any_overlaps(frames: list[DeviceArray], target: DeviceArray) -> bool:
+    """By address, since two DLPack imports of one buffer do not know of each other."""
+    low, high = _bounds(target)
+    return any(start < high and low < end for start, end in map(_bounds, frames))
+
+
+def _bounds(array: DeviceArray) -> tuple[int, int]:
+    steps = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
+    low, high = sum(step for step in steps if step < 0), sum(step for step in steps if step > 0)
+    return array.data.ptr + low, array.data.ptr + high + array.itemsize
