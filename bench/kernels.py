@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from bench import device_kernels
 from bench.harness import (
     READ_ONCE,
     Call,
@@ -55,6 +56,7 @@ def rows() -> Iterator[Row]:
         for name, (contenders, goals) in work.items():
             measure = functools.partial(_measure, contenders, label, goals)
             yield Row(f"{name}, {label}", measure)
+    yield from device_kernels.rows()
 
 
 def _measure(contenders: Callable[[Array], Contenders], label: str, goals: list[Goal]) -> Result:

@@ -7,10 +7,12 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from jitcore.cpu import launch
+from jitcore.cuda.device import DeviceArray, is_device_array, on_device_of
 from jitcore.errors import InvalidType, InvalidValue
 from jitcore.formats import FLOAT_TYPES, Array, Format, layout_of
 from jitcore.memory import default_pool
-from jitcore.quant import checks
+from jitcore.memory.device import device_empty
+from jitcore.quant import checks, device
 from jitcore.quant.checks import Parameters
 from jitcore.quant.inputs import as_floats
 from jitcore.quant.tensor import QuantizedTensor
@@ -19,7 +21,7 @@ Method: TypeAlias = Literal["minmax", "mse"]
 
 
 def allocate(shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
-    """Uninitialized memory for a result. Every output of this module comes from here."""
+    """Uninitialized memory for a result. Every output on the host comes from here."""
     return default_pool().empty(shape, dtype)
 
 
@@ -38,6 +40,7 @@ def quantize(
 
     Args:
         x: float16, bfloat16, float32 or float64 values: an array, or anything with DLPack.
+            A CUDA array is quantized on its device, to the same bits, and the result stays there.
         format: "int8", "uint8", "int4" or "uint4", or that dtype.
         axis: Use one scale for each index of this axis. By default one scale covers all of `x`.
         block_size: Use one scale for each block of this many elements along `axis`.
@@ -51,11 +54,16 @@ def quantize(
         ValueError: An argument is unfit, or scales are to be found and `x` is not finite.
         TypeError: An argument has the wrong type or dtype.
     """
-    values, row = as_floats(x, "x"), checks.check_format(format)
+    on_device = is_device_array(x)
+    values = device.as_floats(x, "x") if on_device else as_floats(x, "x")
+    row = checks.check_format(format)
     if not isinstance(method, str) or method not in ("minmax", "mse"):
         raise InvalidValue(f"unknown method {method!r}; choose 'minmax' or 'mse'")
     if symmetric is not None and not isinstance(symmetric, bool | np.bool_):
         raise InvalidType(f"symmetric must be True, False or None, got {symmetric!r}")
+    if scale is not None and on_device:
+        given = scale, zero_point, axis, block_size
+        return _with_given_on_device(values, row, given, symmetric, method)
     if scale is not None:
         parameters = checks.check_parameters(values.shape, row, scale, zero_point, axis, block_size)
         _check_given(parameters, row, symmetric, method)
@@ -64,7 +72,8 @@ def quantize(
         raise InvalidValue("zero_point was given without scale; pass both, or neither to find them")
     axis, block_size = checks.check_grouping(values.shape, axis, block_size)
     is_symmetric = row.signed if symmetric is None else bool(symmetric)
-    return _with_found(values, row, axis, block_size, is_symmetric, search=method == "mse")
+    with_found = _with_found_on_device if on_device else _with_found
+    return with_found(values, row, axis, block_size, is_symmetric, search=method == "mse")
 
 
 def _check_given(given: Parameters, format: Format, symmetric: bool | None, method: str) -> None:
@@ -110,6 +119,40 @@ def _with_found(
     return QuantizedTensor._trusted(data, format, values.shape, parameters)
 
 
+def _with_given_on_device(
+    values: DeviceArray,
+    format: Format,
+    given: tuple[Any, Any, Any, Any],
+    symmetric: bool | None,
+    method: str,
+) -> QuantizedTensor:
+    with on_device_of(values):
+        plain = method == "minmax" and not symmetric
+        parameters = device.adopt_parameters(values.shape, format, *given) if plain else None
+        if parameters is None:
+            checked = device.check_on_host(values.shape, format, *given)
+            _check_given(checked, format, symmetric, method)
+            parameters = device.parameters_to_device(checked, format)
+        data = device.encode(values, format, parameters)
+    return QuantizedTensor._trusted(data, format, values.shape, parameters)
+
+
+def _with_found_on_device(
+    values: DeviceArray,
+    format: Format,
+    axis: int | None,
+    block_size: int | None,
+    symmetric: bool,
+    search: bool,
+) -> QuantizedTensor:
+    options = format, axis, block_size, symmetric, search
+    with on_device_of(values):
+        if not values.size:
+            return _with_found(np.empty(values.shape, np.float32), *options).to_device()
+        data, parameters = device.fit_and_encode(values, *options)
+    return QuantizedTensor._trusted(data, format, values.shape, parameters)
+
+
 def dequantize(
     q: QuantizedTensor, dtype: DTypeLike | None = None, out: Array | None = None
 ) -> Array:
@@ -119,16 +162,20 @@ def dequantize(
         q: What `quantize` or `QuantizedTensor.from_codes` returned.
         dtype: float16, bfloat16, float32 or float64. By default that of `out`, or else float32.
         out: A writable array of `q`'s shape to fill and return.
+
+    A tensor on a GPU gives a CuPy array, and takes any CUDA array on that GPU as `out`.
     """
     if not isinstance(q, QuantizedTensor):
         raise InvalidType(
             f"q must be a QuantizedTensor, got {type(q).__name__}; wrap bare codes with "
             "QuantizedTensor.from_codes"
         )
+    if q._on_device:
+        return _dequantize_on_device(q, dtype, out)  # type: ignore[no-any-return]
     if out is None:
         result = allocate(q.shape, np.float32 if dtype is None else _check_dtype(dtype, "dtype"))
     else:
-        _check_out(out, q.shape, dtype)
+        _check_host_out(out, q.shape, dtype)
         inputs = (part for part in (q.data, q.scale, q.zero_point) if part is not None)
         direct = out.flags.c_contiguous and not any(np.may_share_memory(out, a) for a in inputs)
         result = out if direct else allocate(q.shape, out.dtype)
@@ -141,6 +188,18 @@ def dequantize(
     return out
 
 
+def _dequantize_on_device(q: QuantizedTensor, dtype: DTypeLike | None, out: Any) -> DeviceArray:
+    with on_device_of(q.data):
+        if out is None:
+            kind = np.float32 if dtype is None else _check_dtype(dtype, "dtype")
+            out = target = device_empty(q.shape, kind)
+        else:
+            target = device.as_output(out, q.data)
+            _check_out(target, q.shape, dtype)
+        device.decode(q.data, q._format, q._parameters, target)
+    return out
+
+
 def _check_dtype(dtype: Any, name: str) -> np.dtype[Any]:
     with suppress(TypeError, ValueError):
         resolved: np.dtype[Any] = np.dtype(dtype)
@@ -149,13 +208,18 @@ def _check_dtype(dtype: Any, name: str) -> np.dtype[Any]:
     raise InvalidType(f"{name} must be one of {', '.join(FLOAT_TYPES.values())}, got {dtype!r}")
 
 
-def _check_out(out: Any, shape: tuple[int, ...], dtype: DTypeLike | None) -> None:
+def _check_host_out(out: Any, shape: tuple[int, ...], dtype: DTypeLike | None) -> None:
     if not isinstance(out, np.ndarray):
-        raise InvalidType(f"out must be a NumPy array, got {type(out).__name__}")
+        remedy = "; to fill a CUDA array, pass q.to_device()" if is_device_array(out) else ""
+        raise InvalidType(f"out must be a NumPy array, got {type(out).__name__}{remedy}")
+    _check_out(out, shape, dtype)
+    if not out.flags.writeable:
+        raise InvalidValue("out is read-only; pass a writable array")
+
+
+def _check_out(out: Any, shape: tuple[int, ...], dtype: DTypeLike | None) -> None:
     _check_dtype(out.dtype, "the dtype of out")
     if dtype is not None and (wanted := _check_dtype(dtype, "dtype")) != out.dtype:
         raise InvalidType(f"out has dtype {out.dtype}, but dtype is {wanted}; drop dtype=")
     if out.shape != shape:
         raise InvalidValue(f"out has shape {out.shape}; it must have the tensor's shape, {shape}")
-    if not out.flags.writeable:
-        raise InvalidValue("out is read-only; pass a writable array")

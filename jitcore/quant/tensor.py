@@ -7,8 +7,10 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from jitcore.arrays import as_array
+from jitcore.cuda.device import as_device_array, is_device_array, on_device_of
 from jitcore.errors import InvalidType, InvalidValue
 from jitcore.formats import FORMATS, Array, Format, pack, unpack
+from jitcore.quant import device
 from jitcore.quant.checks import (
     Parameters,
     check_codes,
@@ -23,6 +25,9 @@ class QuantizedTensor:
 
     Get one from `quantize` or `from_codes`. The constructor takes codes that are already packed,
     and keeps them without a copy. Attributes cannot be reassigned.
+
+    A tensor is where its codes are. On a GPU its arrays are CuPy's, and since CuPy has no 4-bit
+    types, unpacked codes and zero points of those formats are int8 or uint8 there.
     """
 
     __slots__ = ("_data", "_format", "_parameters", "_shape")
@@ -39,7 +44,10 @@ class QuantizedTensor:
     ) -> None:
         self._format = check_format(format)
         self._shape = _check_shape(shape)
-        self._data = np.asarray(as_array(data, "data"), order="C")
+        if is_device_array(data):
+            self._data: Array = device.dense(as_device_array(data, "data"))
+        else:
+            self._data = np.asarray(as_array(data, "data"), order="C")
         size = self._format.packed_bytes(prod(self._shape))
         if self._data.dtype != np.uint8 or self._data.shape != (size,):
             raise InvalidValue(
@@ -47,9 +55,14 @@ class QuantizedTensor:
                 f"of shape {self._shape} pack into uint8 of shape ({size},); for unpacked codes "
                 "use QuantizedTensor.from_codes"
             )
-        self._parameters = check_parameters(
-            self._shape, self._format, scale, zero_point, axis, block_size
-        )
+        given = self._shape, self._format, scale, zero_point, axis, block_size
+        if not self._on_device:
+            self._parameters = check_parameters(*given)
+            return
+        with on_device_of(self._data):
+            self._parameters = device.adopt_parameters(*given) or device.parameters_to_device(
+                device.check_on_host(*given), self._format
+            )
 
     @classmethod
     def _trusted(
@@ -76,6 +89,19 @@ class QuantizedTensor:
         `format` is by default the dtype of `codes`; when it is named, any integers in its range
         will do. `tensor_scale` is for formats with two levels of scales.
         """
+        if is_device_array(codes):
+            source = as_device_array(codes, "codes")
+            on_host = cls.from_codes(
+                device.to_host(source, "codes"),
+                device.to_host(scale, "scale"),
+                zero_point=device.to_host(zero_point, "zero_point"),
+                axis=axis,
+                block_size=block_size,
+                format=format,
+                tensor_scale=tensor_scale,
+            )
+            with on_device_of(source):
+                return on_host.to_device()
         array = as_array(codes, "codes")
         if format is None and array.dtype.name not in FORMATS:
             raise InvalidType(
@@ -96,7 +122,30 @@ class QuantizedTensor:
 
         For formats of whole bytes this is a view of `data`.
         """
-        return unpack(self._data, self._format, self._shape)
+        unpacked = device.unpack if self._on_device else unpack
+        return unpacked(self._data, self._format, self._shape)
+
+    def to_host(self) -> Self:
+        """A copy in host memory, or this tensor if it is there already."""
+        if not self._on_device:
+            return self
+        zeros = device.to_host(self.zero_point, "zero_point")
+        parameters = self._parameters._replace(
+            scale=device.to_host(self.scale, "scale"),
+            zero_point=None if zeros is None else zeros.astype(self._format.dtype),
+        )
+        data = device.to_host(self._data, "data")
+        return self._trusted(data, self._format, self._shape, parameters)
+
+    def to_device(self) -> Self:
+        """A copy on the current CUDA device. Raises GpuUnavailable if there is none."""
+        host = self.to_host()
+        parameters = device.parameters_to_device(host._parameters, self._format)
+        return self._trusted(device.to_device(host._data), self._format, self._shape, parameters)
+
+    @property
+    def _on_device(self) -> bool:
+        return not isinstance(self._data, np.ndarray)
 
     @property
     def data(self) -> Array:

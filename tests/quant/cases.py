@@ -1,18 +1,21 @@
 """What the property tests run on: every row of BACKENDS, with every row of FORMATS."""
 
 from collections.abc import Callable
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from math import prod
 from unittest import mock
 
 import ml_dtypes
 import numpy as np
+import pytest
 from hypothesis import strategies as st
 
 from jitcore.cpu import launch, threads
+from jitcore.cuda.device import cupy
 from jitcore.formats import FORMATS, Format, pack, reference
-from jitcore.quant import dequantize, functions, quantize
+from jitcore.quant import dequantize, device, functions, quantize
+from tests.cuda.fixtures import simulation
 
 SENTINEL, GUARD = 0xA5, 64
 
@@ -34,6 +37,36 @@ def guarded_outputs():
 
 
 @contextmanager
+def guarded_device_memory():
+    """The same on a device, for scratch arrays too. The pool's rounding would hide an overrun."""
+    blocks = []
+
+    def allocate(shape, dtype):
+        size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+        blocks.append(cupy().asarray(np.full(size + 2 * GUARD, SENTINEL, np.uint8)))
+        return cupy().ndarray(shape, dtype, blocks[-1][GUARD:].data)
+
+    with (
+        mock.patch.object(functions, "device_empty", allocate),
+        mock.patch.object(device, "device_empty", allocate),
+    ):
+        yield
+    for block in (block.get() for block in blocks):
+        assert (block[:GUARD] == SENTINEL).all() and (block[-GUARD:] == SENTINEL).all()
+
+
+def with_same_strides_on_device(x):
+    """A device array with the values and strides of `x`. What is unaligned stays so by one item."""
+    if not x.size or not x.dtype.isnative:
+        return cupy().asarray(x.astype(x.dtype.newbyteorder("=")))
+    low, high = np.lib.array_utils.byte_bounds(x)
+    start = x.ctypes.data - low + (0 if x.flags.aligned else x.itemsize)
+    memory = np.zeros(high - low + x.itemsize, np.uint8)
+    np.ndarray(x.shape, x.dtype, memory, start, x.strides)[...] = x
+    return cupy().ndarray(x.shape, x.dtype, cupy().asarray(memory)[start:].data, x.strides)
+
+
+@contextmanager
 def as_if_large(thread_count):
     """Small arrays get what large ones do: threads, pieces, tiles and streaming stores."""
     limits = {"ELEMENTS_PER_THREAD": 1, "ELEMENTS_PER_PIECE": 100, "TILE_ELEMENTS": 40}
@@ -51,9 +84,28 @@ class Backend:
     name: str
     quantize: Callable
     dequantize: Callable
+    marks: tuple = ()
 
 
-BACKENDS = [Backend("cpu", guarded_outputs()(quantize), guarded_outputs()(dequantize))]
+def cuda_backend(name, runtime, mark):
+    def quantize_there(x, *arguments, **options):
+        with runtime(), guarded_device_memory():
+            q = quantize(with_same_strides_on_device(np.asarray(x)), *arguments, **options)
+            assert isinstance(q.data, cupy().ndarray)
+            return q.to_host()
+
+    def dequantize_there(q, dtype=None):
+        with runtime(), guarded_device_memory():
+            return dequantize(q.to_device(), dtype).get()
+
+    return Backend(name, quantize_there, dequantize_there, (mark,))
+
+
+BACKENDS = [
+    Backend("cpu", guarded_outputs()(quantize), guarded_outputs()(dequantize)),
+    cuda_backend("simulated", simulation, pytest.mark.cuda_host),
+    cuda_backend("gpu", nullcontext, pytest.mark.gpu),
+]
 # One format for each way of encoding and packing, for tests that vary something else.
 REPRESENTATIVES = list({(row.codec, row.bits): row for row in FORMATS.values()}.values())
 

@@ -20,7 +20,9 @@ from tests.quant.cases import (
     parameters,
 )
 
-pytestmark = pytest.mark.parametrize("backend", BACKENDS, ids=lambda backend: backend.name)
+pytestmark = pytest.mark.parametrize(
+    "backend", [pytest.param(each, id=each.name, marks=each.marks) for each in BACKENDS]
+)
 each_format = pytest.mark.parametrize("format", FORMATS)
 methods = st.sampled_from(["minmax", "mse"])
 fewer = settings(max_examples=40)

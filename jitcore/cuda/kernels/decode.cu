@@ -1,0 +1,33 @@
+// Values from codes.
+#include "packing.cuh"
+#include "parameters.cuh"
+#include "values.cuh"
+
+template <int BITS>
+DEVICE void read_decoded(const u8* codes, const Tile& tile, const Codec& codec,
+                         const Parameters (&parameters)[GROUPS], Values& y) {
+    typename Packing<BITS>::Bits words[VECTORS];
+    Packing<BITS>::read(codes, tile, words);
+    UNROLLED(v, VECTORS) UNROLLED(i, WIDTH) {
+        const Parameters& own = parameters[group_of(v, i)];
+        y[v][i] = codec.decode(Packing<BITS>::get(words[v], i), own.zero) * own.scale;
+    }
+}
+
+KERNEL decode(void* __restrict__ values, int type, const u8* __restrict__ codes,
+              const float* __restrict__ scales, const u8* __restrict__ zeros, Format format,
+              Tiling tiling) {
+    const Codec codec{format};
+    EACH_STEP(step) {
+        const Tile tile(tiling, step);
+        Parameters parameters[GROUPS];
+        read_parameters(scales, zeros, tile, codec, parameters);
+        Values y;
+        if (format.bits == 8) {
+            read_decoded<8>(codes, tile, codec, parameters, y);
+        } else {
+            read_decoded<4>(codes, tile, codec, parameters, y);
+        }
+        write_values(values, type, tile, y);
+    }
+}

@@ -1,0 +1,58 @@
+// Moving a thread's codes between memory and registers, packed as ONNX packs them.
+#pragma once
+#include "tiles.cuh"
+
+template <int BYTES> struct Unsigned { using type = typename Word<BYTES>::type; };
+template <> struct Unsigned<8> { using type = u64; };
+
+// The codes of one vector, low bits first.
+template <int BITS>
+struct Packing {
+    using Bits = typename Unsigned<WIDTH * BITS / 8>::type;
+    static constexpr int PER_BYTE = 8 / BITS;
+    static constexpr u32 MASK = (1u << BITS) - 1;
+
+    static DEVICE u32 get(Bits word, int i) { return u32(word >> (i * BITS)) & MASK; }
+    static DEVICE Bits placed(u32 code, int i) { return Bits(Bits(code & MASK) << (i * BITS)); }
+
+    static DEVICE void read(const u8* codes, const Tile& tile, Bits (&words)[VECTORS]) {
+        UNROLLED(v, VECTORS) words[v] = 0;
+        if (tile.whole) {
+            UNROLLED(v, VECTORS) {
+                const u8* address = codes + byte_of(tile.index(v));
+                if (v < tile.count) words[v] = *reinterpret_cast<const Bits*>(address);
+            }
+            return;
+        }
+        UNROLLED(v, VECTORS) UNROLLED(i, WIDTH) {
+            const i64 index = tile.index(v) + i;
+            if (tile.holds(v, i)) words[v] |= placed(codes[byte_of(index)] >> bit_of(index, 8), i);
+        }
+    }
+
+    // With `merge`, slabs or rows meet inside bytes. The codes then start as zeros, are padded to
+    // whole words, and no word is written both plainly and atomically.
+    static DEVICE void write(u8* codes, bool merge, const Tile& tile, int v, Bits word) {
+        const i64 index = tile.index(v);
+        const int begin = tile.begin(v), end = tile.end(v);
+        if (tile.whole || (WALK == RUNS && end - begin == WIDTH)) {
+            *reinterpret_cast<Bits*>(codes + byte_of(index)) = word;
+            return;
+        }
+        const u64 held = word & (~u64(0) << (begin * BITS)) & (~u64(0) >> (64 - end * BITS));
+        if (PER_BYTE > 1 && merge) {
+            u32* target = reinterpret_cast<u32*>(codes) + (byte_of(index) >> 2);
+            const u64 moved = held << bit_of(index, 32);
+            if (u32(moved)) atomicOr(target, u32(moved));
+            if (moved >> 32) atomicOr(target + 1, u32(moved >> 32));
+            return;
+        }
+        UNROLLED(byte, WIDTH / PER_BYTE) {
+            if (!tile.holds(v, byte * PER_BYTE)) continue;
+            codes[byte_of(index) + byte] = u8(held >> (8 * byte));
+        }
+    }
+
+    static DEVICE i64 byte_of(i64 index) { return i64(u64(index) / PER_BYTE); }
+    static DEVICE int bit_of(i64 index, int unit) { return int(index * BITS & (unit - 1)); }
+};

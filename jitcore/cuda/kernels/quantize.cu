@@ -1,0 +1,45 @@
+// Quantizing in one pass, where a team holds whole groups in its registers.
+#if SEARCH
+#define REGISTERS 128  // arithmetic limits the search, not memory
+#endif
+#include "steps.cuh"
+
+DEVICE void search_scales(const Tiling& tiling, const Tile& tile, const Values& x,
+                          const Codec& codec, Parameters (&parameters)[GROUPS]) {
+    Search search[GROUPS];
+    float unit[GROUPS];
+    UNROLLED(g, GROUPS) {
+        search[g] = {0, parameters[g].scale, 1.0f};
+        unit[g] = search[g].unit();
+    }
+#pragma unroll 1
+    for (int trial = 0; trial < TRIALS; ++trial) {
+        u64 errors[GROUPS];
+        UNROLLED(g, GROUPS) parameters[g].scale = search[g].scale(trial);
+        find_errors(tiling, tile, x, codec, parameters, unit, errors);
+        UNROLLED(g, GROUPS) search[g].judge(trial, errors[g], tiling.block);
+    }
+    UNROLLED(g, GROUPS) parameters[g].scale = search[g].result();
+}
+
+KERNEL quantize(const void* __restrict__ values, int type, u8* __restrict__ codes, int merge,
+                float* __restrict__ scales, u8* __restrict__ zeros, int symmetric, u32* failed,
+                Format format, Tiling tiling) {
+    const Codec codec{format};
+    EACH_STEP(step) {
+        const Tile tile(tiling, step);
+        Values x;
+        read_values(values, type, tile, x);
+        u32 above[GROUPS], below[GROUPS];
+        find_ranges(tiling, x, symmetric, above, below);
+        Parameters parameters[GROUPS];
+        UNROLLED(g, GROUPS) parameters[g] = fit(format, symmetric, above[g], below[g], failed);
+        if (SEARCH) search_scales(tiling, tile, x, codec, parameters);
+        UNROLLED(g, GROUPS) {
+            if (!tile.leads || !tile.has_group(g)) continue;
+            scales[tile.group(g)] = parameters[g].scale;
+            write_zero(zeros, tile.group(g), parameters[g].zero);
+        }
+        write_codes(codes, merge, tile, x, codec, parameters);
+    }
+}

@@ -1,0 +1,171 @@
+"""Quantizing and dequantizing on the current device and stream: which kernels run, in what order.
+
+Nothing is checked here. Arrays are C-contiguous and of the sizes that the layout says. Values and
+codes are aligned to 16 bytes, and codes that are to be written are padded to `CODE_PADDING` bytes.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from jitcore.cuda.device import DeviceArray
+from jitcore.cuda.launcher import Kernel, blocks_for, kernel
+from jitcore.cuda.tiling import (
+    LONG_RUN_THREADS,
+    NARROW_WIDTH,
+    WIDTH,
+    Plan,
+    Walk,
+    one_pass_plan,
+    plan_for,
+    shares_bytes,
+)
+from jitcore.formats import FLOAT_TYPES, FORMATS, Format, Layout, search
+
+Allocate: TypeAlias = Callable[[int, Any], DeviceArray]
+
+CODE_PADDING = 4  # codes that share bytes are merged by atomics, which take whole words
+_SEARCH_BYTES = 16  # the kernels' struct Search
+_TYPE_NUMBERS = {dtype: number for number, dtype in enumerate(FLOAT_TYPES)}
+_SEARCH_CONSTANTS: dict[str, int | str] = {
+    "OFFSETS": ",".join(f"{offset.hex()}f" for offset in search.OFFSETS),
+    "RESOLUTION": f"{float(search.RESOLUTION).hex()}f",
+    "MARGIN_PER_ELEMENT": search.MARGIN_PER_ELEMENT,
+    "MARGIN_SHIFT": search.MARGIN_SHIFT,
+    "SMALLEST_SCALE": f"{search.SMALLEST_SCALE.hex()}f",
+    "LARGEST_SCALE": f"{search.LARGEST_SCALE.hex()}f",
+}
+
+
+class Buffers(NamedTuple):
+    values: DeviceArray
+    codes: DeviceArray
+    scale: DeviceArray
+    zero_point: DeviceArray | None
+
+    @property
+    def typed_values(self) -> tuple[DeviceArray, int]:
+        return self.values, _TYPE_NUMBERS[self.values.dtype]
+
+
+def encode(buffers: Buffers, format: Format, layout: Layout) -> None:
+    """Write the codes of the values, with the scales and zero points given."""
+    outputs = _prepared_codes(buffers, format, layout)
+    arguments = *buffers.typed_values, *outputs, buffers.scale, buffers.zero_point
+    _sweep("encode.cu", "encode", plan_for(layout), format, *arguments)
+
+
+def decode(buffers: Buffers, format: Format, layout: Layout) -> None:
+    """Write the values of the codes."""
+    # One store for each vector, so that a warp fills whole sectors at once.
+    plan = plan_for(layout, WIDTH if buffers.values.itemsize == 2 else NARROW_WIDTH)
+    _sweep("decode.cu", "decode", plan, format, *buffers.typed_values, *buffers[1:])
+
+
+def fit_and_encode(
+    buffers: Buffers,
+    format: Format,
+    layout: Layout,
+    symmetric: bool,
+    searching: bool,
+    allocate: Allocate,
+) -> bool:
+    """Write scales, zero points and codes, and wait. Return False if a value is not finite."""
+    failed = _zeros(allocate, 1, np.uint32)
+    values, parameters = buffers.typed_values, (buffers.scale, buffers.zero_point)
+    if plan := one_pass_plan(layout):
+        outputs = *_prepared_codes(buffers, format, layout), *parameters
+        arguments = *values, *outputs, symmetric, failed
+        _sweep("quantize.cu", "quantize", plan, format, *arguments, SEARCH=searching)
+        return not failed.get()[0]
+
+    plan, groups = plan_for(layout), layout.groups
+    aboves, belows = _zeros(allocate, groups, np.uint32), _zeros(allocate, groups, np.uint32)
+    searches = allocate(groups * _SEARCH_BYTES, np.uint8) if searching else None
+    _sweep("totals.cu", "ranges", plan, format, *values, aboves, belows, symmetric)
+    arguments = aboves, belows, *parameters, searches, symmetric, failed
+    _for_groups("fit_groups", groups, format, *arguments)
+    if searching:
+        totals = _zeros(allocate, groups, np.uint64)
+        for trial in range(1 + len(search.OFFSETS)):
+            arguments = *values, searches, buffers.zero_point, trial, totals
+            _sweep("totals.cu", "errors", plan, format, *arguments)
+            arguments = totals, searches, buffers.scale, trial, layout.group_size
+            _for_groups("judge_groups", groups, format, *arguments)
+    encode(buffers, format, layout)
+    return not failed.get()[0]
+
+
+def are_usable(
+    scale: DeviceArray, zero_point: DeviceArray | None, format: Format, allocate: Allocate
+) -> bool:
+    """Whether every scale is positive and finite, and every zero point a code. This waits."""
+    failed = _zeros(allocate, 1, np.uint32)
+    _for_groups("check_groups", scale.size, format, scale, zero_point, failed)
+    return not failed.get()[0]
+
+
+def unpack(data: DeviceArray, codes: DeviceArray, format: Format) -> None:
+    """Write a byte for each packed code."""
+    arguments = data, codes, codes.size, format.bits, format.lowest
+    kernel("unpack.cu", "unpack").launch(blocks_for(codes.size), *arguments)
+
+
+def variants() -> Iterator[Kernel]:
+    """Every kernel that this module can launch."""
+    runs, blocks = Walk("RUNS", WIDTH), Walk("BLOCKS", WIDTH)
+    columns, long_runs = Walk("COLUMNS", NARROW_WIDTH), Walk("RUNS", WIDTH, LONG_RUN_THREADS)
+    narrow = Walk("RUNS", NARROW_WIDTH), Walk("BLOCKS", NARROW_WIDTH)
+    for codec in sorted({format.codec for format in FORMATS.values()}):
+        for walk in (runs, blocks, columns):
+            yield _walking("encode.cu", "encode", codec, walk)
+        for walk in (runs, blocks, columns, *narrow):
+            yield _walking("decode.cu", "decode", codec, walk)
+        for walk in (runs, blocks, columns, long_runs):
+            for searching in (False, True):
+                yield _walking("quantize.cu", "quantize", codec, walk, SEARCH=searching)
+        for walk in (runs, columns):
+            for name in ("ranges", "errors"):
+                yield _walking("totals.cu", name, codec, walk)
+        for name in ("fit_groups", "judge_groups", "check_groups"):
+            yield _with_codec("groups.cu", name, codec)
+    yield kernel("unpack.cu", "unpack")
+
+
+def _sweep(
+    file: str, name: str, plan: Plan, format: Format, *arguments: Any, **defines: int
+) -> None:
+    found = _walking(file, name, format.codec, plan.walk, **defines)
+    found.launch(blocks_for(plan.tiling.steps, 1), *arguments, _struct(format), tuple(plan.tiling))
+
+
+def _for_groups(name: str, groups: int, format: Format, *arguments: Any) -> None:
+    found = _with_codec("groups.cu", name, format.codec)
+    found.launch(blocks_for(groups), *arguments, groups, _struct(format))
+
+
+def _walking(file: str, name: str, codec: str, walk: Walk, **defines: int) -> Kernel:
+    shape: dict[str, int | str] = {"WALK": walk.kind, "WIDTH": walk.width, "THREADS": walk.threads}
+    return _with_codec(file, name, codec, **shape, **defines)
+
+
+def _with_codec(file: str, name: str, codec: str, /, **defines: int | str) -> Kernel:
+    return kernel(file, name, CODEC=f"{codec}_codec", **_SEARCH_CONSTANTS, **defines)
+
+
+def _struct(format: Format) -> tuple[int, int, int]:
+    return format.bits, format.lowest, format.highest
+
+
+def _prepared_codes(buffers: Buffers, format: Format, layout: Layout) -> tuple[DeviceArray, bool]:
+    """The codes, and whether threads must merge theirs into zeros."""
+    if merge := shares_bytes(layout, format):
+        buffers.codes.fill(0)
+    return buffers.codes, merge
+
+
+def _zeros(allocate: Allocate, count: int, dtype: type) -> DeviceArray:
+    array = allocate(count, dtype)
+    array.fill(0)
+    return array
