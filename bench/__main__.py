@@ -20,6 +20,7 @@ SUITES = {
     "kernels": "quantize and dequantize, on 4 KB, 4 MB and 256 MB",
     "pool": "the memory pool and fill_zero, from 32 bytes to 256 MB",
     "images": "to_float, from one small image to a batch of full HD frames",
+    "transfer": "upload and prefetch, beside seven ways to put a batch on the GPU",
     "models": "the mobile preset and lossless cleaning, on real models",
 }
 

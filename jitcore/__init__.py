@@ -15,7 +15,9 @@ if TYPE_CHECKING:
     from jitcore.errors import JitcoreError as JitcoreError
     from jitcore.errors import UnsupportedOperation as UnsupportedOperation
     from jitcore.errors import VerificationError as VerificationError
+    from jitcore.images import prefetch as prefetch
     from jitcore.images import to_float as to_float
+    from jitcore.images import upload as upload
     from jitcore.io.tensors import load as load
     from jitcore.io.tensors import save as save
     from jitcore.memory import DevicePool as DevicePool
@@ -48,7 +50,7 @@ _EXPORTS = {
         "UnsupportedOperation",
         "VerificationError",
     ],
-    "images": ["to_float"],
+    "images": ["prefetch", "to_float", "upload"],
     "io.tensors": ["load", "save"],
     "memory": ["DevicePool", "PinnedPool", "Pool", "default_pool", "empty", "fill_zero", "zeros"],
     "optimizer": ["Pipeline", "Report", "Result", "optimize"],

@@ -17,10 +17,10 @@ def passes() -> None:
 def info() -> None:
     """Show versions, CPU, threads and GPU."""
     from jitcore import cpu, runtime
+    from jitcore.cuda import device
 
     installed = runtime.version()
     providers = runtime.providers()
-    has_cuda = "CUDAExecutionProvider" in providers
     show_pairs(
         [
             ("jitcore", jitcore.__version__),
@@ -34,6 +34,6 @@ def info() -> None:
             ),
             ("CPU", cpu.cpu_name()),
             ("Threads", str(cpu.get_num_threads())),
-            ("GPU", "onnxruntime has CUDA" if has_cuda else "not used"),
+            ("GPU", device.describe()),
         ]
     )

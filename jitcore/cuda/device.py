@@ -1,6 +1,8 @@
 """Finding CuPy and a device, and recognizing the arrays that live there."""
 
-from contextlib import AbstractContextManager
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -91,6 +93,8 @@ def is_device_array(value: object) -> bool:
     """Whether `value` is a CuPy array or a DLPack tensor in CUDA memory. It imports nothing."""
     if type(value) is np.ndarray or not hasattr(value, "__dlpack_device__"):
         return False
+    if isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ())):
+        return True  # asking it would call the driver
     try:
         return value.__dlpack_device__()[0] in (_DLPACK_CUDA, _DLPACK_CUDA_MANAGED)
     except (BufferError, RuntimeError, TypeError, ValueError):  # the host's reader reports these
@@ -104,7 +108,7 @@ def as_device_array(value: Any, name: str = "the array") -> DeviceArray:
         return value
     try:
         # The exporter orders its pending work before the stream that is current on this device.
-        with module.cuda.Device(int(value.__dlpack_device__()[1])):
+        with on_device(int(value.__dlpack_device__()[1])):
             return module.from_dlpack(value)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise InvalidType(
@@ -114,4 +118,32 @@ def as_device_array(value: Any, name: str = "the array") -> DeviceArray:
 
 def on_device_of(array: DeviceArray) -> AbstractContextManager[Any]:
     """Makes the device of a CuPy array the current one."""
-    return cupy().cuda.Device(array.device.id)  # type: ignore[no-any-return]
+    return on_device(array.device.id)
+
+
+@contextmanager
+def on_device(index: int) -> Iterator[None]:
+    """Makes a device the current one, and then restores the last, whichever library chose that."""
+    runtime = cupy().cuda.runtime
+    previous = runtime.getDevice()
+    runtime.setDevice(index)
+    try:
+        yield
+    finally:
+        if previous != index:
+            runtime.setDevice(previous)
+
+
+def current_device() -> int:
+    """The index of this thread's device."""
+    return int(cupy().cuda.runtime.getDevice())
+
+
+def device_count() -> int:
+    """How many devices there are."""
+    return int(cupy().cuda.runtime.getDeviceCount())
+
+
+def adopt_device(index: int) -> None:
+    """Give a new thread its device. Restoring device 0 later would create a context there."""
+    cupy().cuda.runtime.setDevice(index)

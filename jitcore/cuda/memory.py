@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jitcore.cuda.device import DeviceArray, cupy
+from jitcore.cuda.device import DeviceArray, cupy, current_device, on_device
 
 DEVICE_GRANULE = 512  # CuPy rounds every request up to a multiple of this
 _MEMORY_ALLOCATION = 2  # the cudaError_t for running out of memory
@@ -18,8 +18,7 @@ class Shelf:
     """
 
     def __init__(self, size: int) -> None:
-        self._cuda = cupy().cuda
-        self._pool = self._cuda.MemoryPool()
+        self._pool = cupy().cuda.MemoryPool()
         self.size, self.device = size, current_device()
 
     def take(self) -> tuple[Any, bool]:
@@ -34,13 +33,8 @@ class Shelf:
 
     def clear(self) -> None:
         """Release the free blocks. The driver waits for work that still uses them."""
-        with self._cuda.Device(self.device):
+        with on_device(self.device):
             self._pool.free_all_blocks()
-
-
-def current_device() -> int:
-    """The index of this thread's device."""
-    return int(cupy().cuda.runtime.getDevice())
 
 
 def device_memory() -> tuple[int, int]:

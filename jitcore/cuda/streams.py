@@ -1,7 +1,8 @@
 """Streams, events, and the copy to the device."""
 
 from collections import deque
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, TypeAlias
 
 from jitcore.cuda.device import DeviceArray, cupy
@@ -23,9 +24,15 @@ def side_stream() -> Stream:
     return cupy().cuda.Stream(non_blocking=True)
 
 
-def on_device(index: int) -> AbstractContextManager[Any]:
-    """Makes a device the current one."""
-    return cupy().cuda.Device(index)  # type: ignore[no-any-return]
+@contextmanager
+def on_stream(stream: Stream) -> Iterator[None]:
+    """Makes a stream the current one. Leaving `with stream:` would undo a caller's `use()`."""
+    previous = current_stream()
+    stream.use()
+    try:
+        yield
+    finally:
+        previous.use()
 
 
 def device_of(stream: Any) -> int | None:

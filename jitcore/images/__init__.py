@@ -1,5 +1,7 @@
 """Turning uint8 images into a model's input."""
 
 from jitcore.images.functions import to_float
+from jitcore.images.prefetching import prefetch
+from jitcore.images.uploading import upload
 
-__all__ = ["to_float"]
+__all__ = ["prefetch", "to_float", "upload"]

@@ -7,8 +7,8 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 from jitcore.cpu.pool.sizes import block_size
-from jitcore.cuda.device import DeviceArray, cupy
-from jitcore.cuda.memory import DEVICE_GRANULE, Shelf, current_device, device_array, device_memory
+from jitcore.cuda.device import DeviceArray, cupy, current_device
+from jitcore.cuda.memory import DEVICE_GRANULE, Shelf, device_array, device_memory
 from jitcore.memory.host import Order, Shape
 from jitcore.memory.leases import Block, LeasingPool, Store, check_form
 from jitcore.memory.limits import SHARE, check_cap

@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from jitcore.cpu.pool.sizes import block_size
-from jitcore.cuda.device import cupy
-from jitcore.cuda.memory import allocate_pinned, current_device, free_pinned
-from jitcore.cuda.streams import Event, current_stream, mark, on_device, release_finished
+from jitcore.cuda.device import cupy, current_device, on_device
+from jitcore.cuda.memory import allocate_pinned, free_pinned
+from jitcore.cuda.streams import Event, current_stream, mark, release_finished
 from jitcore.formats import Array
 from jitcore.memory.host import Order, Shape
 from jitcore.memory.leases import Block, LeasingPool, Store, check_form

@@ -1,12 +1,15 @@
 """Fixtures that give a `cupy` module: the real one on a GPU, or the simulated one."""
 
+import gc
 import zlib
 from contextlib import contextmanager
 from unittest import mock
 
 import pytest
 
-from jitcore.cuda import device
+from jitcore.cuda import device, streams
+from jitcore.images import link
+from jitcore.memory import leases
 from tests.cuda import simulated as simulated_cupy
 from tests.cuda.simulated.machine import machine
 
@@ -19,7 +22,17 @@ def simulation(schedule="random", seed=0):
         try:
             yield simulated_cupy
         finally:
+            _run_finalizers()
             machine.stop()
+
+
+def _run_finalizers():
+    """They call CuPy, so they must run while it is the simulated one."""
+    machine.finish()
+    streams.release_finished()
+    link._link.cache_clear()
+    if len(leases._stores) > 1:  # more than the default pool's
+        gc.collect()
 
 
 @pytest.fixture

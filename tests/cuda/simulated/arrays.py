@@ -83,6 +83,14 @@ class ndarray:
 
         defer(assign, self, *[value] * on_device)
 
+    def __truediv__(self, divisor):
+        return self.astype(np.result_type(self.dtype, divisor)).__itruediv__(divisor)
+
+    def __itruediv__(self, divisor):
+        host = self._host
+        defer(lambda: np.divide(host, divisor, out=host), self)
+        return self
+
     def view(self, dtype=None, type=None):
         return self._viewing(self._host.view(dtype or self.dtype))
 
@@ -93,11 +101,8 @@ class ndarray:
         try:
             return self._viewing(self._host.reshape(*shape, copy=False))
         except ValueError:
-            return self._viewing_copy(shape)
-
-    def _viewing_copy(self, shape):
-        dense = self.copy()
-        return dense._viewing(dense._host.reshape(*shape))
+            dense = self.copy()
+            return dense._viewing(dense._host.reshape(*shape))
 
     def ravel(self, order="C"):
         return ascontiguousarray(self).reshape(-1)

@@ -10,6 +10,7 @@ from tests.cuda.simulated.machine import machine
 class _Current(threading.local):
     def __init__(self):
         self.streams = defaultdict(list)  # a stack for each device
+        self.active = {}
         self.entered = []
 
 
@@ -84,16 +85,26 @@ class Stream:
     def _queue(self):
         return machine.queue(self.ptr, runtime.getDevice())
 
-    def __enter__(self):
+    def use(self):
         device = runtime.getDevice()
         if self.device_id not in (-1, device):
             raise RuntimeError(f"a stream of device {self.device_id} on device {device}")
+        _current.active[device] = self
+        return self
+
+    def __enter__(self):
+        self.use()
+        device = runtime.getDevice()
         _current.streams[device].append(self)
         _current.entered.append(device)
         return self
 
     def __exit__(self, *args):
-        _current.streams[_current.entered.pop()].pop()
+        # As in CuPy, this restores the enclosing `with`, and forgets what `use` chose.
+        device = _current.entered.pop()
+        stack = _current.streams[device]
+        stack.pop()
+        _current.active[device] = stack[-1] if stack else Stream.null
 
     @property
     def done(self):
@@ -116,8 +127,7 @@ Stream.null = Stream(null=True)
 
 
 def get_current_stream(device_id=-1):
-    stack = _current.streams[runtime.getDevice() if device_id == -1 else device_id]
-    return stack[-1] if stack else Stream.null
+    return _current.active.get(runtime.getDevice() if device_id == -1 else device_id, Stream.null)
 
 
 def defer(action, *arrays):

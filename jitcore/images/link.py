@@ -1,0 +1,122 @@
+"""Moving a parcel to the device on a side stream, so that it overlaps the caller's work."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from itertools import accumulate
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from jitcore.cpu.threads import get_num_threads, run_parallel
+from jitcore.cuda import streams
+from jitcore.cuda.device import DeviceArray, cupy, current_device
+from jitcore.cuda.memory import is_pinned
+from jitcore.cuda.streams import Event, copy_to_device, mark
+from jitcore.formats import Array
+from jitcore.images.parcel import Parcel, chunks
+from jitcore.memory import PinnedPool, device_empty
+
+CHUNK_BYTES = 8 << 20  # long enough on the bus to hide the Python that queues the next
+PIECE_BYTES = 1 << 20  # of a chunk, for one thread to copy
+COPY_THREADS = 4  # one core copies more slowly than the bus does
+STAGES = 3  # one on the bus, one queued behind it, one being filled
+
+Arrival: TypeAlias = Callable[[int, Event], None]  # the bytes sent so far, and when they are there
+
+
+@dataclass
+class _Stage:
+    memory: Array | None = None
+    sent: Event = None
+
+
+class Link:
+    """A side stream of one device, and a ring of pinned buffers that pageable memory goes through.
+
+    Threads may share it.
+    """
+
+    def __init__(self) -> None:
+        self.stream = streams.side_stream()
+        self._pinned = PinnedPool(max_cached_bytes=0)
+        self._stages = deque(_Stage() for _ in range(STAGES))
+        self._lock = threading.Lock()
+
+    def buffer(self, nbytes: int) -> DeviceArray:
+        """Device memory to send to. Before it dies, `self.stream` must wait for its readers."""
+        with streams.on_stream(self.stream):
+            return device_empty(nbytes, np.uint8)
+
+    def send(
+        self, parcel: Parcel, buffer: DeviceArray, arrival: Arrival, *, wait: bool = True
+    ) -> None:
+        """Queue the copies, chunk by chunk. With `wait`, the parcel has been read on return."""
+        streams.release_finished()
+        if all(p.flags.c_contiguous and is_pinned(p.ctypes.data, p.size) for p in parcel.parts):
+            self._send_pinned(parcel.parts, buffer, arrival, wait)
+            return
+        sent = 0
+        for chunk in chunks(parcel.parts, PIECE_BYTES, CHUNK_BYTES):
+            nbytes, event = self._send_staged(chunk, buffer, sent)
+            sent += nbytes
+            arrival(sent, event)
+
+    def _send_pinned(
+        self, parts: list[Array], buffer: DeviceArray, arrival: Arrival, wait: bool
+    ) -> None:
+        sent = 0
+        try:
+            for chunk in chunks(parts, CHUNK_BYTES, CHUNK_BYTES):
+                for piece in chunk:
+                    copy_to_device(buffer, sent, piece.ctypes.data, piece.size, self.stream)
+                    sent += piece.size
+                arrival(sent, mark(self.stream))
+        finally:
+            read = mark(self.stream)
+            streams.hold_until(read, parts)
+        if wait:
+            read.synchronize()
+            streams.release_finished()
+
+    def _send_staged(
+        self, chunk: list[Array], buffer: DeviceArray, offset: int
+    ) -> tuple[int, Event]:
+        with self._lock:
+            self._stages.rotate()
+            stage = self._stages[0]
+            if stage.memory is None:
+                stage.memory = self._pinned.empty(CHUNK_BYTES, np.uint8)
+            if stage.sent is not None:
+                stage.sent.synchronize()
+            nbytes = _gather(chunk, stage.memory)
+            try:
+                copy_to_device(buffer, offset, stage.memory.ctypes.data, nbytes, self.stream)
+            finally:
+                stage.sent = mark(self.stream)
+            return nbytes, stage.sent
+
+
+def _gather(chunk: list[Array], target: Array) -> int:
+    """Copy the pieces end to end, and return their size."""
+    starts = [0, *accumulate(piece.size for piece in chunk)]
+
+    def copy(seat: int, index: int) -> None:
+        piece = chunk[index]
+        np.copyto(target[starts[index] : starts[index + 1]].reshape(piece.shape), piece)
+
+    threads = min(COPY_THREADS, get_num_threads(), -(-starts[-1] // PIECE_BYTES))
+    run_parallel(copy, len(chunk), threads)
+    return starts[-1]
+
+
+def link_for(purpose: str) -> Link:
+    """The current device's link. It lasts, since cached blocks are tied to their stream."""
+    return _link(cupy(), current_device(), purpose)
+
+
+@cache
+def _link(module: Any, device: int, purpose: str) -> Link:
+    return Link()

@@ -1,0 +1,142 @@
+"""`upload`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from numpy.typing import ArrayLike, DTypeLike
+
+from jitcore.cuda import streams
+from jitcore.cuda.device import (
+    DeviceArray,
+    as_device_array,
+    current_device,
+    is_device_array,
+    on_device,
+)
+from jitcore.cuda.images import convert
+from jitcore.errors import InvalidType, InvalidValue
+from jitcore.images.functions import to_float
+from jitcore.images.inputs import check_out, read_images
+from jitcore.images.link import link_for
+from jitcore.images.options import DTYPES, Options, check_options, frozen
+from jitcore.images.parcel import Parcel, pack
+from jitcore.memory import device_empty
+
+
+def upload(
+    images: Any,
+    *,
+    mean: ArrayLike | None = None,
+    std: ArrayLike | None = None,
+    layout: str | None = None,
+    out_layout: str | None = None,
+    divisor: float = 255,
+    swap_rb: bool = False,
+    dtype: DTypeLike | None = None,
+    out: Any = None,
+    stream: Any = None,
+    wait: bool = True,
+) -> DeviceArray:
+    """Send uint8 images to the GPU and convert them there, to the bits of `to_float`.
+
+    It returns a CuPy array that is ready for later work on `stream`, without waiting for it.
+
+    Args:
+        images, mean, std, layout, out_layout, divisor, swap_rb, dtype: as in `to_float`.
+        out: a CuPy array or CUDA DLPack tensor of the result's shape, to fill and return.
+        stream: a stream of CuPy or torch; by default the current one. The device is that of
+            `out` or `stream`, or else the current one.
+        wait: if true, `images` may be overwritten as soon as this returns. If false, pinned images
+            must stay unchanged until `stream` has produced the result; they may be dropped.
+    """
+    if not isinstance(wait, bool):
+        raise InvalidType(f"wait must be True or False, got {wait!r}")
+    if out is not None and not is_device_array(out):
+        raise InvalidType(
+            f"out must be a CuPy array or a CUDA tensor, got {type(out).__name__}; "
+            "to convert into host memory, call to_float"
+        )
+    if (resident := first_on_device(images)) is not None:
+        with _placed(resident, "images", stream):
+            return to_float(
+                images,
+                mean=mean,
+                std=std,
+                layout=layout,
+                out_layout=out_layout,
+                divisor=divisor,
+                swap_rb=swap_rb,
+                dtype=dtype,
+                out=out,
+            )
+    frames, count, layout = read_images(images, layout)
+    numbers = frozen(mean, "mean"), frozen(std, "std"), frozen(divisor, "divisor")
+    options = check_options(*numbers, layout, out_layout, swap_rb, dtype)
+    with _placed(out, "out", stream):
+        target = None if out is None else as_device_array(out, "out")
+        if target is not None and dtype is None and target.dtype in DTYPES:
+            options = options._replace(dtype=target.dtype)
+        result = _fill(pack(frames, count, options), options, target, wait)
+    return result if out is None else out
+
+
+def first_on_device(images: Any) -> Any:
+    """The images, or the first of a list of frames, if that is on a GPU; otherwise None."""
+    first = images[0] if isinstance(images, list | tuple) and images else images
+    return first if is_device_array(first) else None
+
+
+@contextmanager
+def _placed(array: Any, name: str, stream: Any) -> Iterator[None]:
+    """Makes current the device of `array` or of `stream`, and that stream. Both may be None."""
+    device = streams.device_of(stream)
+    if array is not None:
+        home = int(array.__dlpack_device__()[1])
+        if device not in (None, home):
+            raise InvalidValue(
+                f"{name} is on GPU {home}, but stream is on GPU {device}; "
+                f"pass a stream of GPU {home}"
+            )
+        device = home
+    with on_device(current_device() if device is None else device):
+        chosen = streams.current_stream() if stream is None else streams.as_stream(stream)
+        with streams.on_stream(chosen):
+            yield
+
+
+def _fill(parcel: Parcel, options: Options, target: DeviceArray, wait: bool) -> DeviceArray:
+    """Send the parcel, and convert each part of it on the current stream as it arrives."""
+    plan = parcel.plan
+    if target is None:
+        target = device_empty(plan.shape, plan.dtype)
+    else:
+        check_out(options, plan, target.shape, target.strides, target.dtype)
+    if not parcel.nbytes:
+        return target
+    link, stream = link_for("upload"), streams.current_stream()
+    buffer, converted = link.buffer(parcel.nbytes), 0
+
+    def convert_arrived(sent: int, arrived: streams.Event) -> None:
+        nonlocal converted
+        if (ready := parcel.rows_within(sent)) > converted:
+            stream.wait_event(arrived)
+            convert_rows(parcel, buffer, target, converted, ready)
+            converted = ready
+
+    try:
+        link.send(parcel, buffer, convert_arrived, wait=wait)
+    finally:  # the buffer returns to the side stream, whose next copy may land in it
+        link.stream.wait_event(streams.mark(stream))
+    return target
+
+
+def convert_rows(
+    parcel: Parcel, buffer: DeviceArray, target: DeviceArray, start: int, stop: int
+) -> None:
+    """Queue the conversion of a range of the result's first axis."""
+    plan, origin = parcel.plan, parcel.origin
+    if plan.shape and stop - start < plan.shape[0]:
+        origin += start * plan.source_strides[0]
+        plan, target = plan._replace(shape=(stop - start, *plan.shape[1:])), target[start:stop]
+    convert(plan, buffer[origin:], target)

@@ -1,0 +1,96 @@
+import subprocess
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import jitcore
+from jitcore.cuda import device
+from tests.cuda.simulated.runtime import CUDARuntimeError
+
+
+def broken_cupy(status=0, driver=0, version="14.2.0"):
+    def count():
+        if status:
+            raise CUDARuntimeError(status)
+        return 0
+
+    runtime = SimpleNamespace(
+        getDeviceCount=count, driverGetVersion=lambda: driver, CUDARuntimeError=CUDARuntimeError
+    )
+    return SimpleNamespace(__version__=version, cuda=SimpleNamespace(runtime=runtime))
+
+
+@pytest.fixture
+def install(monkeypatch):
+    monkeypatch.setattr(device, "_load", device._load.__wrapped__)
+    return lambda module: monkeypatch.setitem(sys.modules, "cupy", module)
+
+
+@pytest.mark.parametrize(
+    ("module", "message"),
+    [
+        (None, r"CuPy is not installed; run pip install 'jitcore\[cuda13\]'"),
+        (broken_cupy(version="13.6.0"), "CuPy 13.6.0 is older than 14.2"),
+        (broken_cupy(35), "no NVIDIA driver"),
+        (broken_cupy(35, driver=12040), "supports CUDA 12.4, which is too old"),
+        (broken_cupy(100, driver=13000), "no CUDA device"),
+        (broken_cupy(), "no CUDA device"),
+        (broken_cupy(3), "CUDA error 3.*spawn"),
+    ],
+)
+def test_what_is_missing_is_named(install, module, message):
+    install(module)
+    with pytest.raises(jitcore.GpuUnavailable, match=message) as caught:
+        device.cupy()
+    assert device.describe() == f"unavailable: {caught.value}"
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: jitcore.DevicePool(),
+        lambda: jitcore.PinnedPool(),
+        lambda: jitcore.upload(np.zeros((2, 2), np.uint8)),
+        lambda: jitcore.prefetch([]),
+    ],
+)
+def test_nothing_falls_back_to_the_cpu(install, call):
+    install(None)
+    with pytest.raises(jitcore.GpuUnavailable):
+        call()
+
+
+def test_work_on_the_cpu_never_imports_cupy():
+    script = (
+        "import sys, jitcore; jitcore.upload; list(jitcore.prefetch([], device='cpu'));"
+        "sys.exit('cupy' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize(("kind", "expected"), [(1, False), (2, True), (3, False), (13, True)])
+def test_device_arrays_are_known_by_dlpack(kind, expected):
+    assert device.is_device_array(SimpleNamespace(__dlpack_device__=lambda: (kind, 0))) is expected
+
+
+def test_other_things_are_no_device_arrays():
+    homeless = SimpleNamespace(__dlpack_device__=mock.Mock(side_effect=ValueError))
+    assert not any(map(device.is_device_array, [np.zeros(2), [1], None, homeless]))
+
+
+def test_a_foreign_tensor_is_shared_and_not_copied(gpu):
+    array = gpu.asarray(np.arange(6))
+    foreign = SimpleNamespace(
+        __dlpack__=array.__dlpack__, __dlpack_device__=array.__dlpack_device__
+    )
+    assert device.as_device_array(foreign).data.ptr == array.data.ptr
+    foreign.__dlpack__ = mock.Mock(side_effect=BufferError("requires grad"))
+    with pytest.raises(TypeError, match=r"x, of type SimpleNamespace, .*requires grad"):
+        device.as_device_array(foreign, "x")
+
+
+def test_devices_are_described(gpu):
+    assert f"GiB); CuPy {gpu.__version__}, driver for CUDA " in device.describe()

@@ -1,0 +1,36 @@
+"""Helpers for the tests of `upload` and `prefetch`."""
+
+from contextlib import contextmanager
+from unittest import mock
+
+import numpy as np
+
+from jitcore import PinnedPool
+from jitcore.images import link
+from tests.images.cases import assert_same_bits, reference
+
+
+@contextmanager
+def small_chunks(nbytes=1000):
+    """Small images get what large ones do: many chunks, pieces and threads."""
+    link._link.cache_clear()
+    try:
+        with mock.patch.multiple(link, CHUNK_BYTES=nbytes, PIECE_BYTES=nbytes // 3):
+            yield
+    finally:
+        link._link.cache_clear()
+
+
+def numbered(seed, shape=(4, 3, 10, 20)):
+    return np.random.default_rng(seed).integers(0, 256, shape, np.uint8)
+
+
+def pinned(array, pool=None):
+    copy = (pool or PinnedPool()).empty(array.shape, array.dtype)
+    copy[...] = array
+    return copy
+
+
+def assert_converted(result, images, **options):
+    host = result if isinstance(result, np.ndarray) else result.get()
+    assert_same_bits(host, reference(images, **options))
