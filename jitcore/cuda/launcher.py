@@ -56,8 +56,10 @@ def typed(value: Any, dtype: np.dtype[Any]) -> Any:
     in which pointers are addresses, or what this function made of one earlier.
     """
     if dtype.names:
-        ready = isinstance(value, np.ndarray) and value.dtype == dtype
-        return value if ready else np.array(value, dtype)
+        if isinstance(value, np.ndarray) and value.nbytes == dtype.itemsize:
+            return value
+        # Without its fields, which NumPy would describe to CuPy at every launch.
+        return np.array(value, dtype).view((np.void, dtype.itemsize))
     if dtype == sources.POINTER and not isinstance(value, int | np.integer):
         return dtype.type(0 if value is None else value.data.ptr)
     # From a Python integer, unlike one of its own, NumPy refuses what does not fit.

@@ -6,7 +6,7 @@ from typing import Any
 from jitcore.cuda.device import DeviceArray, as_device_array, is_device_array, on_device_of
 from jitcore.cuda.images import convert
 from jitcore.errors import InvalidType, InvalidValue
-from jitcore.images.inputs import UINT8, are_alike, checked_plan
+from jitcore.images.inputs import UINT8, Sizes, are_alike, checked_plan
 from jitcore.memory import device_empty
 from jitcore.pixels import Plan
 
@@ -78,6 +78,11 @@ def _any_overlaps(frames: list[DeviceArray], target: DeviceArray) -> bool:
 
 
 def _bounds(array: DeviceArray) -> tuple[int, int]:
-    steps = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
-    low, high = sum(step for step in steps if step < 0), sum(step for step in steps if step > 0)
-    return array.data.ptr + low, array.data.ptr + high + array.itemsize
+    address, (low, high) = array.data.ptr, _extreme_offsets(array.shape, array.strides)
+    return address + low, address + high + array.itemsize
+
+
+@lru_cache(maxsize=256)
+def _extreme_offsets(shape: Sizes, strides: Sizes) -> tuple[int, int]:
+    steps = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
+    return sum(step for step in steps if step < 0), sum(step for step in steps if step > 0)

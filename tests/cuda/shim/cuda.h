@@ -43,9 +43,13 @@ inline int __syncthreads_count(int vote) { return shim_barrier(vote); }
 inline int __syncthreads_or(int vote) { return shim_barrier(vote) != 0; }
 inline int __syncthreads_and(int vote) { return shim_barrier(!vote) == 0; }
 inline void __threadfence() {}
-inline int shim_lane() { return (threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z)) % 32; }
+inline int shim_lane() {
+    return (threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z)) % 32;
+}
 inline void __syncwarp(unsigned mask = ~0u) { shim_exchange(mask, 0, shim_lane()); }
-inline unsigned __ballot_sync(unsigned mask, int vote) { return shim_exchange(mask, vote != 0, shim_lane()).ballot; }
+inline unsigned __ballot_sync(unsigned mask, int vote) {
+    return shim_exchange(mask, vote != 0, shim_lane()).ballot;
+}
 inline int __any_sync(unsigned mask, int vote) { return __ballot_sync(mask, vote) != 0; }
 inline int __all_sync(unsigned mask, int vote) { return __ballot_sync(mask, !vote) == 0; }
 
@@ -80,7 +84,8 @@ T __shfl_up_sync(unsigned mask, T value, unsigned by, int width = 32) {
 
 template <class T> struct Exactly { using type = T; };
 #define SHIM_ATOMIC(name, result) \
-    template <class T> T name(T* at, typename Exactly<T>::type x) { const T old = *at; *at = result; return old; }
+    template <class T>            \
+    T name(T* at, typename Exactly<T>::type x) { const T old = *at; *at = result; return old; }
 SHIM_ATOMIC(atomicAdd, old + x)
 SHIM_ATOMIC(atomicMin, x < old ? x : old)
 SHIM_ATOMIC(atomicMax, x > old ? x : old)
@@ -101,8 +106,12 @@ template <class A, class B> auto max(A a, B b) { return b > a ? +b : +a; }
 template <class T> T abs(T x) { return x < 0 ? -x : x; }
 
 // As on a GPU, a number wins over NaN, and -0 is less than +0.
-inline float fminf(float a, float b) { return a != a || b < a || (a == b && __builtin_signbit(b)) ? b : a; }
-inline float fmaxf(float a, float b) { return a != a || b > a || (a == b && __builtin_signbit(a)) ? b : a; }
+inline float fminf(float a, float b) {
+    return a != a || b < a || (a == b && __builtin_signbit(b)) ? b : a;
+}
+inline float fmaxf(float a, float b) {
+    return a != a || b > a || (a == b && __builtin_signbit(a)) ? b : a;
+}
 inline float min(float a, float b) { return fminf(a, b); }
 inline float max(float a, float b) { return fmaxf(a, b); }
 inline float fabsf(float x) { return __builtin_fabsf(x); }
@@ -130,14 +139,20 @@ inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __ffs(int x) { return __builtin_ffs(x); }
 inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }
 inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
-inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) { return (unsigned __int128)a * b >> 64; }
+inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {
+    return (unsigned __int128)a * b >> 64;
+}
 
 // A GPU saturates these, and turns NaN into 0.
-inline int __float2int_rz(float x) { return x != x ? 0 : x >= 0x1p31f ? 0x7fffffff : int(fmaxf(x, -0x1p31f)); }
+inline int __float2int_rz(float x) {
+    return x != x ? 0 : x >= 0x1p31f ? 0x7fffffff : int(fmaxf(x, -0x1p31f));
+}
 inline int __float2int_rn(float x) { return __float2int_rz(rintf(x)); }
 
 inline float half_to_float(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
-inline unsigned short float_to_half(float x) { return __builtin_bit_cast(unsigned short, _Float16(x)); }
+inline unsigned short float_to_half(float x) {
+    return __builtin_bit_cast(unsigned short, _Float16(x));
+}
 
 // What Python calls for each kernel
 

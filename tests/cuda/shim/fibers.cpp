@@ -45,6 +45,11 @@ void in_random_order(long long count, Visit visit) {
     }
 }
 
+Index index_in(Index sizes, long long flat) {
+    const long long line = flat / sizes.x;
+    return {unsigned(flat % sizes.x), unsigned(line % sizes.y), unsigned(line / sizes.y)};
+}
+
 // Unlike swapcontext, these jumps make no system call.
 void pause(State state) {
     current->state = state;
@@ -60,7 +65,7 @@ void fiber_main() {
 
 void resume(int thread) {
     current = &fibers[thread];
-    threadIdx = {thread % blockDim.x, thread / blockDim.x % blockDim.y, thread / blockDim.x / blockDim.y};
+    threadIdx = index_in(blockDim, thread);
     if (_setjmp(scheduler)) return;
     if (current->started) _longjmp(current->resume, 1);
     if (!current->stack) current->stack = static_cast<char*>(malloc(STACK_BYTES));
@@ -98,7 +103,9 @@ bool exchange(Fiber* warp, int lanes, unsigned mask) {
 void run_warp(int first, int lanes) {
     Fiber* warp = fibers + first;
     for (bool moved = true; moved && !fault;) {
-        in_random_order(lanes, [&](int lane) { if (warp[lane].state == READY) resume(first + lane); });
+        in_random_order(lanes, [&](int lane) {
+            if (warp[lane].state == READY) resume(first + lane);
+        });
         moved = false;
         for (int lane = 0; lane < lanes; ++lane)
             if (warp[lane].state == AT_EXCHANGE) moved |= exchange(warp, lanes, warp[lane].mask);
@@ -154,7 +161,7 @@ const char* shim_launch(void (*call)(void**), void (*spoil_shared_memory)(), voi
     kernel = call, arguments = values, gridDim = *grid, blockDim = *block;
     random_state = seed, fault = nullptr;
     in_random_order(1ll * grid->x * grid->y * grid->z, [&](long long at) {
-        blockIdx = {unsigned(at % grid->x), unsigned(at / grid->x % grid->y), unsigned(at / grid->x / grid->y)};
+        blockIdx = index_in(gridDim, at);
         spoil_shared_memory();
         run_block(block->x * block->y * block->z);
     });
