@@ -74,6 +74,7 @@ def fit_and_encode(
     """Write scales, zero points and codes, and wait. Return False if a value is not finite."""
     failed = _zeros(allocate, 1, np.uint32)
     values, parameters = buffers.typed_values, (buffers.scale, buffers.zero_point)
+    arguments: tuple[Any, ...]
     if plan := one_pass_plan(layout):
         outputs = *_prepared_codes(buffers, format, layout), *parameters
         arguments = *values, *outputs, symmetric, failed

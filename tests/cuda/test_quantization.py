@@ -1,6 +1,7 @@
 """The kernels on layouts larger than the property tests draw, held to the CPU's bits."""
 
 import mmap
+import re
 from unittest import mock
 
 import ml_dtypes
@@ -10,6 +11,7 @@ import pytest
 from jitcore.cuda import quantization, tiling
 from jitcore.formats import FLOAT_TYPES, FORMATS, layout_of, pack, reference
 from jitcore.quant import dequantize, quantize
+from tests.cuda.test_variants import ptx_of
 from tests.quant.cases import assert_same_bits, assert_same_tensor, guarded_device_memory
 
 # shape, axis, block size; the walk, and whether one pass finds the scales and writes the codes
@@ -116,3 +118,15 @@ def test_indices_reach_beyond_32_bits(simulated, walk, inner):
     quantization._sweep("encode.cu", "encode", plan, FORMATS["int8"], *arguments)
     simulated.cuda.get_current_stream().synchronize()
     assert (codes[:8].tolist(), codes[far:].tolist()) == ([*range(8)], [*range(10, 18)])
+
+
+@pytest.mark.cuda_host
+def test_the_compiler_keeps_loads_and_stores_wide():
+    """It has been seen to take vector stores apart, which no result would show."""
+    wanted = {"encode": r"ld\.global\S*\.v4\.", "decode": r"st\.global\S*\.v4\."}
+    for kernel in quantization.variants():
+        if kernel.name in wanted and ("WALK", "RUNS") in kernel.defines:
+            ptx = ptx_of((kernel.source, kernel.defines), "sm_90")
+            # Each thread moves 32 float32 values.
+            assert len(re.findall(wanted[kernel.name], ptx)) >= 8, kernel
+            assert kernel.name != "decode" or not re.search(r"st\.global\S*\.v\d\.[ub]16", ptx)
