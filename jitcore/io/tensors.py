@@ -60,6 +60,7 @@ def save(path: StrPath, tensors: Mapping[str, QuantizedTensor | Array]) -> None:
             raise InvalidType(f"tensor names must be strings, got {name!r}")
         entry: dict[str, Any] = {"name": name}
         if isinstance(tensor, QuantizedTensor):
+            tensor = tensor.to_host()
             entry |= {field: getattr(tensor, field) for field in _LAYOUT_FIELDS}
             entry["data"] = store(tensor.data, name, ".data")
             entry["scale"] = store(tensor.scale, name, ".scale")
