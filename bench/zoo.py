@@ -111,19 +111,44 @@ def _published(filename: str) -> Builder:
     return lambda repo, feed, path: shutil.copyfile(download(repo, filename), path)
 
 
-def _exported(auto_class: str, *, dynamo: bool, fold: bool = True, **call_options: Any) -> Builder:
+def _pretrained(auto_class: str) -> Callable[[str], Any]:
+    def load(repo: str) -> Any:
+        require("torch", "transformers")
+        import torch
+        import transformers
+
+        return getattr(transformers, auto_class).from_pretrained(repo, dtype=torch.float32).eval()
+
+    return load
+
+
+_classifier = _pretrained("AutoModelForImageClassification")
+_decoder = _pretrained("AutoModelForCausalLM")
+
+
+def _detector(repo: str) -> Any:
+    """DETR with seeded random weights, since the published ones load only through torchvision."""
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    backbone = transformers.AutoConfig.from_pretrained(repo, out_features=["stage4"])
+    return transformers.DetrForObjectDetection(transformers.DetrConfig(backbone_config=backbone))
+
+
+def _exported(
+    load: Callable[[str], Any], *, dynamo: bool, fold: bool = True, **call_options: Any
+) -> Builder:
     """Without `fold`, the older exporter leaves BatchNormalization unfused."""
 
     def build(repo: str, feed: Feed, path: Path) -> None:
         require("torch", "transformers", *(["onnxscript"] if dynamo else []))
         import torch
-        import transformers
 
         class Logits(torch.nn.Module):  # type: ignore[misc]
             def __init__(self) -> None:
                 super().__init__()
-                loader = getattr(transformers, auto_class)
-                self.model = loader.from_pretrained(repo, dtype=torch.float32)
+                self.model = load(repo)
 
             def forward(self, *arrays: Any) -> Any:
                 return self.model(**dict(zip(feed, arrays, strict=True)), **call_options)["logits"]
@@ -141,6 +166,59 @@ def _exported(auto_class: str, *, dynamo: bool, fold: bool = True, **call_option
     return build
 
 
+def _continuations(repo: str, half: int) -> Feed:
+    """4 rows of 8 new tokens, after a real cache of 56."""
+    decoder, whole = _decoder(repo), _paragraphs(repo, half)
+    import torch
+
+    ids = whole["input_ids"][:4]
+    feed = {
+        "input_ids": ids[:, 56:],
+        "attention_mask": np.ones_like(ids),
+        "position_ids": np.tile(np.arange(56, 64), (4, 1)),
+    }
+    with torch.no_grad():
+        cache = decoder(torch.from_numpy(ids[:, :56]), use_cache=True).past_key_values
+    for index, layer in enumerate(cache.layers):
+        feed[f"past.{index}.key"] = layer.keys.numpy()
+        feed[f"past.{index}.value"] = layer.values.numpy()
+    return feed
+
+
+def _exported_with_cache(repo: str, feed: Feed, path: Path) -> None:
+    decoder = _decoder(repo)
+    import torch
+    import transformers
+
+    class Step(torch.nn.Module):  # type: ignore[misc]
+        def __init__(self) -> None:
+            super().__init__()
+            self.decoder = decoder
+
+        def forward(self, ids: Any, mask: Any, positions: Any, *past: Any) -> Any:
+            cache = transformers.DynamicCache()
+            for index in range(len(past) // 2):
+                cache.update(past[2 * index], past[2 * index + 1], index)
+            logits = self.decoder(ids, mask, positions, cache, use_cache=True).logits
+            return logits, *(part for layer in cache.layers for part in (layer.keys, layer.values))
+
+    past = [name for name in feed if name.startswith("past")]
+    axes = {
+        name: {0: "batch", 2: "past"} if name in past else {0: "batch", 1: "new"} for name in feed
+    }
+    axes["attention_mask"] = {0: "batch", 1: "total"}
+    torch.onnx.export(
+        Step().eval(),
+        tuple(map(torch.from_numpy, feed.values())),
+        str(path),
+        dynamo=False,
+        opset_version=17,
+        dynamic_axes=axes,
+        input_names=list(feed),
+        output_names=["logits", *(name.replace("past", "present") for name in past)],
+    )
+
+
 @dataclass(frozen=True)
 class Recipe:
     """Where a model comes from, and how its inputs are made."""
@@ -155,20 +233,31 @@ RECIPES = {
     "resnet50": Recipe(
         "microsoft/resnet-50",
         _images,
-        _exported("AutoModelForImageClassification", dynamo=False, fold=False),
+        _exported(_classifier, dynamo=False, fold=False),
     ),
     "distilgpt2": Recipe(
         "distilbert/distilgpt2",
         _paragraphs,
-        _exported("AutoModelForCausalLM", dynamo=False, use_cache=False),
+        _exported(_decoder, dynamo=False, use_cache=False),
     ),
     "smollm2": Recipe(
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         _paragraphs,
-        _exported("AutoModelForCausalLM", dynamo=True, use_cache=False),
+        _exported(_decoder, dynamo=True, use_cache=False),
     ),
     "piper": Recipe("rhasspy/piper-voices", _phonemes, _published(VOICE)),
+    "smollm2_cache": Recipe(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", _continuations, _exported_with_cache
+    ),
+    "vit": Recipe(
+        "google/vit-base-patch16-224",
+        _images,
+        _exported(_classifier, dynamo=True),
+    ),
+    "detr": Recipe("microsoft/resnet-50", _images, _exported(_detector, dynamo=False)),
 }
+CORE = tuple(RECIPES)[:5]
+"""The models that goals over several models are about. The others check that they carry over."""
 
 
 def root() -> Path:
