@@ -13,6 +13,8 @@ class Target:
     """jitcore never raises a model's opset past this."""
     integer_matmul: bool
     """Whether DequantizeLinear before MatMul becomes one kernel that is known to be fast."""
+    slow_operators: tuple[str, ...] = ()
+    """Fused operators that run slower there than their parts."""
 
 
 TARGETS = {

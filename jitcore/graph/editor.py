@@ -1,11 +1,12 @@
 """The one place where a graph is changed, so that names, outputs and facts stay right."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from jitcore import runtime
 from jitcore.graph.facts import Fact
 from jitcore.graph.inference import Inference
 from jitcore.graph.names import Names
@@ -13,6 +14,7 @@ from jitcore.graph.nodes import (
     Array,
     home_of,
     node_bytes,
+    operand,
     opset_of,
     reader_count,
     subgraphs_of,
@@ -41,6 +43,10 @@ class Editor:
         """Roughly how much the nodes removed so far outweigh the nodes added."""
         self.created: list[ir.Node] = []
         """The nodes built since the anchor was last moved."""
+        self.wanted_opsets: set[int] = set()
+        """The opsets in which rules that matched would have found their operator."""
+        self.shunned: Collection[str] = ()
+        """Fused operators that the target runs slower than their parts."""
         self._inference = Inference(model)
         self._anchor: ir.Node | None = None
         self._twins: set[ir.Node] = set()
@@ -53,6 +59,21 @@ class Editor:
 
     def fact(self, value: ir.Value | None) -> Fact:
         return Fact() if value is None else self._inference.fact(value)
+
+    def offers(self, op_type: str, since: int) -> bool:
+        """Whether a fused operator may be built. Ask last: a no may raise the model's opset."""
+        if op_type in self.shunned or not runtime.runs(op_type, max(self.opset, since)):
+            return False
+        if self.opset < since:
+            self.wanted_opsets.add(since)
+        return self.opset >= since
+
+    def affords(self, nbytes: int) -> bool:
+        """Whether a rewrite may add this much to the file. If so, it is taken as spent."""
+        if nbytes > max(self.spare_bytes, 0):
+            return False
+        self.spare_bytes -= max(nbytes, 0)
+        return True
 
     # Building
 
@@ -139,12 +160,19 @@ class Editor:
         """Build the same operator on other inputs. A change to None removes that attribute."""
         attributes = {**node.attributes, **changes}
         twin = self.node(node.op_type, inputs, attributes, len(node.outputs), node.domain)
-        twin.overload, twin.name, twin.doc_string = node.overload, node.name, node.doc_string
+        twin.overload = node.overload
+        self.named_after(twin.outputs[0], node)
         for old, new in zip(node.outputs, twin.outputs, strict=True):
             if not old.name:
                 new.name = ""  # an optional output that was not asked for
-        self._twins.add(twin)
         return twin
+
+    def named_after(self, value: ir.Value, layer: ir.Node) -> ir.Value:
+        """Give the new node that makes `value` the name by which users know `layer`."""
+        if (node := value.producer()) is not None:
+            node.name, node.doc_string = layer.name, layer.doc_string
+            self._twins.add(node)
+        return value
 
     # Changing
 
@@ -154,6 +182,20 @@ class Editor:
             if new is not None and reader_count(old):
                 self._redirect(old, new)
         self.discard_unused(node.outputs)
+
+    def substitute(self, old: ir.Value, new: ir.Value) -> None:
+        """Make every node that reads `old` read `new`."""
+        for node, index in old.uses():
+            self.set_input(node, index, new)
+
+    def hoist(self, node: ir.Node) -> None:
+        """Move a new node, whose other inputs are initializers, up to its first input."""
+        graph, maker = home_of(node), operand(node, 0).producer()
+        graph.remove(node)
+        if maker is not None and maker.graph is graph:
+            graph.insert_after(maker, node)
+        else:
+            graph.insert_before(next(iter(graph)), node)
 
     def set_input(self, node: ir.Node, index: int, value: ir.Value | None) -> None:
         old = node.inputs[index]

@@ -1,10 +1,12 @@
 """The rewrite engine: rules are functions, indexed by the operator that ends their pattern."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import TypeVar
 
 import onnx_ir as ir
 
+from jitcore.errors import JitcoreError
 from jitcore.graph.editor import Editor
 from jitcore.graph.nodes import is_op, reader_count, walk
 
@@ -12,14 +14,23 @@ Replacement = ir.Value | Sequence[ir.Value | None] | None
 Rule = Callable[[ir.Node, Editor], Replacement]
 """Returns the values that stand for the node's outputs, or None to leave the node alone.
 
-A rule changes nothing itself. What it builds and does not return is removed.
+What a rule builds and does not use is removed. Once it is sure to fire, it may replace other nodes.
 """
 
+Sweep = Callable[[Editor], int]
+"""A rule that needs the whole graph in view. It makes its changes and returns their number."""
+
 _REWRITES_PER_NODE = 64
+_T = TypeVar("_T")
+_MISTAKES = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
 
 
-class RewriteLoop(RuntimeError):
-    """Rules kept undoing each other, which is a fault in them."""
+class RuleFault(RuntimeError):
+    """A rule raised an error, or rules kept undoing each other. The graph is no longer usable."""
+
+    def __init__(self, rule: str, cause: str) -> None:
+        super().__init__(f"the rule {rule} {cause}")
+        self.rule, self.cause = rule, cause
 
 
 class RuleSet:
@@ -27,6 +38,7 @@ class RuleSet:
 
     def __init__(self) -> None:
         self._by_operator: dict[str | None, list[Rule]] = defaultdict(list)
+        self._sweeps: list[Sweep] = []
 
     def on(self, *op_types: str) -> Callable[[Rule], Rule]:
         """Register a rule for these standard operators or, with none given, for every node."""
@@ -38,26 +50,42 @@ class RuleSet:
 
         return register
 
+    def sweep(self, function: Sweep) -> Sweep:
+        """Register a sweep. It runs before each round of the rules."""
+        self._sweeps.append(function)
+        return function
+
+    def names(self) -> set[str]:
+        rules = [rule for listed in self._by_operator.values() for rule in listed]
+        return {rule.__name__ for rule in rules} | {sweep.__name__ for sweep in self._sweeps}
+
     def apply(self, editor: Editor, disabled: Collection[str] = ()) -> Counter[str]:
         """Rewrite until no rule fires, and return how often each one did."""
         fired: Counter[str] = Counter()
-        pending = list(walk(editor.model.graph))[::-1]
-        budget = _REWRITES_PER_NODE * (len(pending) + 16)
+        budget = _REWRITES_PER_NODE * (sum(1 for _ in walk(editor.model.graph)) + 16)
+        budget += len(editor.model.graph.initializers)
         while True:
             before = budget
-            while pending:
-                node = pending.pop()
-                if node.graph is None or not (name := self._rewrite(node, editor, disabled)):
-                    continue
-                fired[name] += 1
-                # New nodes come next, so that a chain collapses within one sweep.
-                pending += reversed(editor.created)
-                budget -= 1
+            for name, count in self._round(editor, disabled):
+                fired[name] += count
+                budget -= count
                 if budget <= 0:
-                    raise RewriteLoop(f"rules do not settle: {fired.most_common(3)}")
+                    raise RuleFault(fired.most_common(1)[0][0], "never settles")
             if budget == before:
-                return fired
-            pending = list(walk(editor.model.graph))[::-1]
+                return +fired
+
+    def _round(self, editor: Editor, disabled: Collection[str]) -> Iterator[tuple[str, int]]:
+        for sweep in self._sweeps:
+            if sweep.__name__ not in disabled:
+                editor.move_to(None)
+                yield sweep.__name__, _guarded(sweep, editor)
+        pending = list(walk(editor.model.graph))[::-1]
+        while pending:
+            node = pending.pop()
+            if node.graph is not None and (name := self._rewrite(node, editor, disabled)):
+                # New nodes come next, so that a chain collapses within one round.
+                pending += reversed(editor.created)
+                yield name, 1
 
     def _rewrite(self, node: ir.Node, editor: Editor, disabled: Collection[str]) -> str | None:
         if not any(map(reader_count, node.outputs)):
@@ -67,13 +95,22 @@ class RuleSet:
             if rule.__name__ in disabled:
                 continue
             editor.move_to(node)
-            result = rule(node, editor)
+            result = _guarded(rule, node, editor)
             values = [result] if isinstance(result, ir.Value) else result
             if values is not None and _is_progress(node, values, editor):
                 editor.replace(node, values)
                 return rule.__name__
         editor.move_to(node)
         return None
+
+
+def _guarded(rule: Callable[..., _T], *arguments: object) -> _T:
+    try:
+        return rule(*arguments)
+    except JitcoreError:
+        raise  # a weight that cannot be read, say, which is no fault of the rule
+    except _MISTAKES as error:
+        raise RuleFault(rule.__name__, f"raised {error!r}") from error
 
 
 def _is_progress(node: ir.Node, values: Sequence[ir.Value | None], editor: Editor) -> bool:

@@ -14,7 +14,7 @@ from jitcore.graph.contents import content_of
 from jitcore.graph.dims import Dim
 from jitcore.graph.evaluate import may_fold
 from jitcore.graph.facts import MAX_CONTENT, Fact, fact_of_tensor
-from jitcore.graph.nodes import axis_name, is_op, reads, subgraphs_of, tensor_of
+from jitcore.graph.nodes import attribute, axis_name, is_op, reads, subgraphs_of, tensor_of
 from jitcore.graph.operators import schema
 from jitcore.graph.shapes import SHAPE_RULES, Call, element_type
 
@@ -71,6 +71,10 @@ class Inference:
         call = Call(node, [None if value is None else self._facts[value] for value in node.inputs])
         if is_op(node, "If"):
             facts = self._of_branches(call)
+        elif is_op(node, "Attention") and len(node.outputs) == 3 and call.has(4):
+            facts = [_by_rule(call), _extended_cache(call, 1), _extended_cache(call, 2)]
+        elif is_op(node, "Resize") and _stretches_to_sizes(call):
+            facts = [Fact(call.fact(0).dtype, tuple(call.elements(3)))]
         elif not node.domain and node.op_type in SHAPE_RULES and len(node.outputs) == 1:
             facts = [_by_rule(call)]
         elif is_op(node, "Loop", "Scan"):
@@ -155,6 +159,21 @@ def _by_rule(call: Call) -> Fact:
     fact = Fact(element_type(call), tuple(shape))
     content = content_of(call.node, call.inputs, fact)
     return fact if content is None else Fact(fact.dtype, fact.shape, content)
+
+
+def _stretches_to_sizes(call: Call) -> bool:
+    policy = attribute(call.node, "keep_aspect_ratio_policy", "stretch")
+    return (
+        bool(call.fact(3).elements) and policy == "stretch" and "axes" not in call.node.attributes
+    )
+
+
+def _extended_cache(call: Call, index: int) -> Fact:
+    """Attention's present key or value: the past one, followed by the new."""
+    new, past = call.fact(index), call.fact(index + 3).shape
+    if new.shape is None or past is None or len(past) != 4 or len(new.shape) < 3:
+        return Fact(new.dtype)
+    return Fact(new.dtype, (*past[:2], past[2] + new.shape[-2], past[3]))
 
 
 def _from_type(found: onnx.TypeProto, symbols: dict[str, Dim], call: Call, index: int) -> Fact:

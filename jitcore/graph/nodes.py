@@ -37,10 +37,7 @@ def exclusively_from(value: ir.Value | None, *op_types: str) -> ir.Node | None:
     Only then does fusing with the producer remove it, and move no work into a loop's body.
     """
     node = produced_by(value, *op_types)
-    if node is None or value is None or reader_count(value) != 1:
-        return None
-    readers = value.consumers()
-    return node if readers and readers[0].graph is node.graph else None
+    return node if value is not None and node is not None and only_reader(value) else None
 
 
 def reader_count(value: ir.Value) -> int:
@@ -91,7 +88,7 @@ def constant(value: ir.Value | None) -> Array | None:
 
 def subgraphs_of(node: ir.Node) -> list[ir.Graph]:
     found: list[ir.Graph] = []
-    for held in node.attributes.values():
+    for held in node.attributes.data.values():  # five times as fast as through the UserDict
         if held.type in _GRAPH_TYPES and not held.is_ref():
             found += [held.value] if held.type == ir.AttributeType.GRAPH else held.value
     return found
@@ -152,3 +149,9 @@ def axis_name(dim: int | ir.SymbolicDim) -> str | None:
     """The name that says which declared axes have the same size."""
     name = "" if isinstance(dim, int) else str(dim.value)
     return None if name.lower() in _PLACEHOLDERS else name
+
+
+def only_reader(value: ir.Value) -> ir.Node | None:
+    """The one node that reads the value, if it is in the same graph and nothing else does."""
+    readers = value.consumers() if reader_count(value) == 1 else ()
+    return readers[0] if readers and readers[0].graph is value.graph else None

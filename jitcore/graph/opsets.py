@@ -4,7 +4,7 @@ onnx's own converter needs the model as one protobuf, and loses functions and me
 """
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import onnx_ir as ir
@@ -14,7 +14,7 @@ from jitcore import runtime
 from jitcore.graph.editor import Editor
 from jitcore.graph.engine import Replacement
 from jitcore.graph.inlining import MAX_INLINED_NODES, inline_functions, inlined_size
-from jitcore.graph.nodes import attribute, constant, operand, optional, reader_count, walk
+from jitcore.graph.nodes import attribute, constant, operand, opset_of, optional, reader_count, walk
 from jitcore.graph.operators import OLDEST_OPSET, REDUCTIONS, SOFTMAXES
 
 Adapter = Callable[[ir.Node, Editor], Replacement]
@@ -41,15 +41,33 @@ def obstacle(editor: Editor, opset: int) -> str | None:
         return None
     if 0 < old < OLDEST_OPSET:
         return f"its opset {old} is older than {OLDEST_OPSET}"
-    if opset > (runtime.max_opset() or opset):
-        return f"onnxruntime {runtime.version()} loads opset {runtime.max_opset()} at most"
     if model.functions and inlined_size(model) > MAX_INLINED_NODES:
         return "its functions are too large to inline"
-    for graph in (model.graph, *(function.graph for function in model.functions.values())):
-        for node in walk(graph):
-            if not node.domain and (reason := _obstacle_at(node, old, opset)):
-                return f"{node.op_type} {reason}"
+    for node in _standard_nodes(model):
+        if reason := _obstacle_at(node, old, opset):
+            return f"{node.op_type} {reason}"
+    return runtime_gap(model, opset)
+
+
+def runtime_gap(model: ir.Model, opset: int) -> str | None:
+    """Why onnxruntime would no longer run the model if it were raised to `opset`."""
+    old = opset_of(model)
+    if old >= opset:
+        return None
+    if opset > (runtime.max_opset() or opset):
+        return f"onnxruntime {runtime.version()} loads opset {runtime.max_opset()} at most"
+    # The adapters of Upsample and Scatter write the operators that replaced them.
+    for op_type in sorted(
+        {node.op_type for node in _standard_nodes(model)} - {"Upsample", "Scatter"}
+    ):
+        if runtime.runs(op_type, old) and not runtime.runs(op_type, opset):
+            return f"onnxruntime has no {op_type} in opset {opset}"
     return None
+
+
+def _standard_nodes(model: ir.Model) -> Iterator[ir.Node]:
+    for graph in (model.graph, *(function.graph for function in model.functions.values())):
+        yield from (node for node in walk(graph) if not node.domain)
 
 
 def raise_opset(editor: Editor, opset: int) -> None:
@@ -96,10 +114,6 @@ def _obstacle_at(node: ir.Node, old: int, new: int) -> str | None:
         return f"means something else in opset {new}"
     if node.op_type in _WITHDRAWN and old < 10 <= new:
         return "was withdrawn in opset 10"
-    if node.op_type in ("Upsample", "Scatter"):
-        return None  # their adapters write the operators that replaced them
-    if runtime.runs(node.op_type, old) and not runtime.runs(node.op_type, new):
-        return f"does not run in onnxruntime at opset {new}"
     return None
 
 

@@ -274,6 +274,23 @@ def _reduce(call: Call) -> Sequence[Dim]:
     return [size for axis, size in enumerate(shape) if axis not in reduced]
 
 
+@_shape_of("GatherND")
+def _gather_nd(call: Call) -> Shape | None:
+    *leading, depth = call.shape(1)
+    if not isinstance(depth, int):
+        return None
+    return (*leading, *call.shape()[attribute(call.node, "batch_dims", 0) + depth :])
+
+
+@_shape_of("Attention")
+def _attention(call: Call) -> Sequence[Dim]:
+    query, value = call.shape(0), call.shape(2)
+    if len(query) == 4:
+        return (*query[:3], value[3])
+    heads, shared = attribute(call.node, "q_num_heads"), attribute(call.node, "kv_num_heads")
+    return (*query[:2], dims.truncated_quotient(value[2] * heads, shared) or call.unknown(2))
+
+
 @_shape_of("MatMul")
 def _matmul(call: Call) -> Shape:
     a, b = call.shape(0), call.shape(1)

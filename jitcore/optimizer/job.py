@@ -1,8 +1,10 @@
 """One call of the optimizer, from the model as given to a verified and written result."""
 
+import dataclasses
+import functools
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,18 +13,22 @@ import onnx_ir as ir
 
 from jitcore import runtime
 from jitcore.config import Config
-from jitcore.errors import InvalidType, UnsupportedOperation
+from jitcore.errors import InvalidType, UnsupportedOperation, VerificationError
+from jitcore.graph.engine import RuleFault
 from jitcore.graph.inlining import inline_functions
 from jitcore.io.models import copy_model, stage_model, to_proto
 from jitcore.io.tensors import save
 from jitcore.optimizer.advice import advice
+from jitcore.optimizer.blame import find_culprit
+from jitcore.optimizer.original import Original
 from jitcore.optimizer.report import Report, Result
 from jitcore.optimizer.schedule import Schedule
 from jitcore.optimizer.sources import GraphSource
 from jitcore.passes import Pass
 from jitcore.passes.workspace import Progress, Workspace, no_progress
-from jitcore.verify import Latency, Samples, Verification, measure_latency, read_samples, verify
+from jitcore.verify import Latency, Verification, read_samples
 
+_MAX_REDOS = 4
 _SWITCHED_OFF = Verification.skipped("verification was switched off")
 
 
@@ -67,62 +73,70 @@ class Job:
 
     def _on_graph(self, source: GraphSource) -> Result:
         samples = None if self.data is None else read_samples(self.data, source.model)
-        bytes_before = source.size()
-        done = self._transform(source.model)
-        model = done.model
+        shapes = {name: tuple(dims) for name, dims in self.config.input_shapes.items()}
+        left_out: dict[str, str] = {}
+        with Original(source, samples, shapes) as original:
+            while True:
+                done = self._transform(source.model, self.passes, left_out)
+                try:
+                    return self._deliver(original, done, left_out)
+                except VerificationError as error:
+                    is_right = functools.partial(self._is_right_without, original)
+                    fired = list(+done.workspace.rules)
+                    culprit = find_culprit(fired, is_right) if len(left_out) < _MAX_REDOS else None
+                    if culprit is None:
+                        raise
+                    left_out[culprit] = f"changed the results: {error}"
+
+    def _deliver(self, original: Original, done: Schedule, left_out: dict[str, str]) -> Result:
+        model, bytes_before = done.model, original.source.size()
         assert isinstance(model, ir.Model)
         check, latency, bytes_after = _SWITCHED_OFF, None, done.last.nbytes
         with ExitStack() as stack:
             if self.verify or self.benchmark or self.output is not None:
                 staging = stage_model(model, self.output, external_data=self.external_data)
                 staged = stack.enter_context(staging)
-            if self.verify or self.benchmark:
-                original = source.path or stack.enter_context(_on_disk(source.model))
             if self.verify:
-                check = self._verify(source.model, original, staged.path, done, samples)
+                check = _verify(original, staged.path, done)
             if self.benchmark:
-                latency = self._time(source.model, original, staged.path, done, samples)
-            result = to_proto(model) if source.is_proto else model
+                latency = _time(original, staged.path, done)
+            result = to_proto(model) if original.source.is_proto else model
             if self.output is not None:
                 staged.commit()
                 bytes_after = staged.size
-        return Result(result, self._report(done, bytes_before, bytes_after, check, latency))
+        for rule, cause in left_out.items():
+            done.workspace.note(f"The rule {rule} was left out, as it {cause}")
+        report = self._report(done, bytes_before, bytes_after, check, latency)
+        return Result(result, dataclasses.replace(report, rules_left_out=dict(left_out)))
 
-    def _transform(self, original: ir.Model, disabled: frozenset[str] = frozenset()) -> Schedule:
-        workspace = Workspace(self.progress or no_progress, disabled)
-        done = Schedule(copy_model(original), self.passes, self.config, workspace)
-        done.run()
-        inlining = inline_functions.__name__
-        if done.last.nbytes > done.first.nbytes and workspace.rules[inlining]:
-            return self._transform(original, disabled | {inlining})
-        return done
+    def _transform(
+        self, model: ir.Model, passes: Sequence[Pass], left_out: dict[str, str]
+    ) -> Schedule:
+        """Run the passes on a copy. A rule that breaks down is added to `left_out`."""
+        inlining, grows = inline_functions.__name__, set[str]()
+        while True:
+            workspace = Workspace(self.progress or no_progress, frozenset({*left_out, *grows}))
+            done = Schedule(copy_model(model), passes, self.config, workspace)
+            try:
+                done.run()
+            except RuleFault as fault:
+                if fault.rule in left_out:
+                    raise
+                left_out[fault.rule] = fault.cause
+                continue
+            if done.last.nbytes <= done.first.nbytes or not workspace.rules[inlining]:
+                return done
+            grows.add(inlining)
 
-    def _verify(
-        self, model: ir.Model, original: Path, result: Path, done: Schedule, samples: Samples | None
-    ) -> Verification:
-        shapes = {name: tuple(dims) for name, dims in self.config.input_shapes.items()}
-        progress, exact = done.workspace.progress, done.workspace.exact
-        progress("verification", 0, 2)
-        if done.lossy and exact is not None:
-            with _on_disk(exact) as path:
-                verify(model, original, path, samples=samples, lossy=False, input_shapes=shapes)
-        progress("verification", 1, 2)
-        check = verify(
-            model, original, result, samples=samples, lossy=done.lossy, input_shapes=shapes
-        )
-        progress("verification", 2, 2)
-        return check
-
-    def _time(
-        self, model: ir.Model, original: Path, result: Path, done: Schedule, samples: Samples | None
-    ) -> Latency | None:
-        shapes = {name: tuple(dims) for name, dims in self.config.input_shapes.items()}
-        done.workspace.progress("benchmark", 0, 1)
+    def _is_right_without(self, original: Original, rules: Collection[str]) -> bool:
+        exact = [step for step in self.passes if not step.lossy]
+        model = self._transform(original.source.model, exact, dict.fromkeys(rules, "")).model
+        assert isinstance(model, ir.Model)
         try:
-            return measure_latency(model, original, result, samples=samples, input_shapes=shapes)
-        except runtime.RunError as error:
-            done.workspace.note(f"The models could not be timed: {error}")
-            return None
+            original.verify(model, lossy=False)
+        except VerificationError:
+            return False
+        return True
 
     def _report(
         self, done: Schedule, before: int, after: int, check: Verification, latency: Latency | None
@@ -148,7 +162,21 @@ class Job:
         )
 
 
-@contextmanager
-def _on_disk(model: ir.Model) -> Iterator[Path]:
-    with stage_model(model, None) as staged:
-        yield staged.path
+def _verify(original: Original, result: Path, done: Schedule) -> Verification:
+    progress, exact = done.workspace.progress, done.workspace.exact
+    progress("verification", 0, 2)
+    if done.lossy and exact is not None:
+        original.verify(exact, lossy=False)
+    progress("verification", 1, 2)
+    check = original.verify(result, lossy=done.lossy)
+    progress("verification", 2, 2)
+    return check
+
+
+def _time(original: Original, result: Path, done: Schedule) -> Latency | None:
+    done.workspace.progress("benchmark", 0, 1)
+    try:
+        return original.time(result)
+    except runtime.RunError as error:
+        done.workspace.note(f"The models could not be timed: {error}")
+        return None

@@ -53,6 +53,7 @@ class Report:
     tensors: list[TensorReport]
     notes: list[str]
     config: Config
+    rules_left_out: dict[str, str] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the report as plain JSON values: what `--report FILE.json` holds."""
@@ -64,6 +65,7 @@ class Report:
             "passes": list(map(asdict, self.passes)),
             "tensors": list(map(asdict, self.tensors)),
             "notes": list(self.notes),
+            "rules_left_out": dict(self.rules_left_out),
             "config": self.config.to_dict(),
         }
 

@@ -10,9 +10,10 @@ from onnx import ModelProto
 
 from jitcore.config import Config
 from jitcore.errors import InvalidType, UnsupportedOperation
+from jitcore.graph.editor import Editor
 from jitcore.graph.interface import declare_output_shapes, drop_stale_annotations, fix_input_shapes
 from jitcore.graph.operators import NEWEST_OPSET
-from jitcore.graph.opsets import obstacle, raise_opset
+from jitcore.graph.opsets import obstacle, raise_opset, runtime_gap
 from jitcore.io.models import copy_model
 from jitcore.memory import default_pool
 from jitcore.optimizer.census import take_census
@@ -80,15 +81,24 @@ class Schedule:
         if config.input_shapes:
             declare_output_shapes(editor)
         if config.opset is not None:
-            lowers = "jitcore only raises opsets" if config.opset < editor.opset else None
-            if reason := lowers or obstacle(editor, config.opset):
-                raise UnsupportedOperation(
-                    f"Cannot take the model from opset {editor.opset} to {config.opset}: {reason}. "
-                    "Leave opset out, or export the model in that opset."
-                )
-            raise_opset(editor, config.opset)
+            self._raise_opset(editor, config.opset)
         editor.finish()
         self.last = take_census(model, {})
+
+    def _raise_opset(self, editor: Editor, asked: int) -> None:
+        """A model that no runtime loads helps nobody, so stop where onnxruntime's kernels do."""
+        opset, gap = asked, runtime_gap(editor.model, asked)
+        while runtime_gap(editor.model, opset):
+            opset -= 1
+        lowers = "jitcore only raises opsets" if asked < editor.opset else None
+        if reason := lowers or obstacle(editor, opset):
+            raise UnsupportedOperation(
+                f"Cannot take the model from opset {editor.opset} to {asked}: {reason}. "
+                "Leave opset out, or export the model in that opset."
+            )
+        if gap:
+            self.workspace.note(f"The opset is {opset} and not {asked}: {gap}.")
+        raise_opset(editor, opset)
 
     def _settle(self) -> None:
         """Run the graph passes until all of them in a row have changed nothing."""

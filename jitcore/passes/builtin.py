@@ -17,6 +17,7 @@ from jitcore.graph.operators import NEWEST_OPSET, OLDEST_OPSET
 from jitcore.graph.opsets import obstacle, raise_opset
 from jitcore.passes import rules
 from jitcore.passes.base import Model, Pass
+from jitcore.passes.rules.duplicates import merge_duplicates
 from jitcore.passes.unused import remove_unused
 from jitcore.passes.workspace import Workspace
 
@@ -78,7 +79,7 @@ class ConstantFolding(GraphPass):
 
 class DeadCodeElimination(GraphPass):
     name, impact, rule_set = "dead_code_elimination", "medium", rules.DEAD_CODE
-    description = "Removes unused nodes and weights, and nodes that do nothing"
+    description = "Removes what is unused, does nothing, or is computed or stored twice"
 
     def rewrite(self, editor: Editor, config: Config, workspace: Workspace) -> None:
         remove_unused(editor)
@@ -87,12 +88,25 @@ class DeadCodeElimination(GraphPass):
 
 class OperatorFusion(GraphPass):
     name, impact, rule_set, level = "operator_fusion", "high", rules.FUSION, 2
-    description = "Merges neighbouring operators into one"
+    description = "Merges neighbouring operators, and writes fused ones such as Attention"
+
+    def rewrite(self, editor: Editor, config: Config, workspace: Workspace) -> None:
+        """At level 3 the opset is raised, but only as far as a rule that matched needs."""
+        target = TARGETS[config.target]
+        editor.shunned = target.slow_operators
+        super().rewrite(editor, config, workspace)
+        if config.level < 3 or config.opset is not None:
+            return
+        for opset in sorted(editor.wanted_opsets, reverse=True):
+            if editor.opset < opset <= target.max_opset and not obstacle(editor, opset):
+                workspace.note(f"Fusion raised the opset from {editor.opset} to {opset}.")
+                raise_opset(editor, opset)
+                super().rewrite(editor, config, workspace)
 
 
 class LayoutOptimization(GraphPass):
     name, impact, rule_set, level = "layout_optimization", "high", rules.LAYOUT, 2
-    description = "Merges and cancels Transposes"
+    description = "Moves Transposes until they cancel, or folds them into layers"
 
 
 class WeightCompression(BuiltinPass):
@@ -112,6 +126,8 @@ class WeightCompression(BuiltinPass):
             editor.finish()
             workspace.keep_exact(model)
             workspace.tensors += compress_weights(editor, config, progress)
+            if config.dead_code_elimination:
+                merge_duplicates(editor)  # many weights have decoders with steps in common
             editor.finish()
             return
         if not model:

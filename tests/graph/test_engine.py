@@ -1,7 +1,7 @@
 import pytest
 
 from jitcore.graph.editor import Editor
-from jitcore.graph.engine import RewriteLoop, RuleSet
+from jitcore.graph.engine import RuleFault, RuleSet
 from jitcore.io.models import from_proto, to_proto
 from tests.graphs import ops
 from tests.traps.kit import build, f32
@@ -45,5 +45,5 @@ def test_a_loop_is_detected():
     def forever(node, g):
         return g.op("Neg", node.inputs[0])
 
-    with pytest.raises(RewriteLoop, match="forever"):
+    with pytest.raises(RuleFault, match="forever"):
         rules.apply(editor())

@@ -1,6 +1,15 @@
 """The rewrite rules, by topic. Importing a topic adds its rules to the passes' rule sets."""
 
-from jitcore.passes.rules import affine, folding, noops, transposes
+import importlib
+
 from jitcore.passes.rules.sets import DEAD_CODE, FOLDING, FUSION, LAYOUT
 
-__all__ = ["DEAD_CODE", "FOLDING", "FUSION", "LAYOUT", "affine", "folding", "noops", "transposes"]
+__all__ = ["DEAD_CODE", "FOLDING", "FUSION", "LAYOUT"]
+
+# Of two rules for one operator, the one that is registered first is tried first.
+_TOPICS = """
+    folding shape_chains noops duplicates activations norms attention rotary affine products
+    padding reshapes slices arithmetic transposes regions
+"""
+for _topic in _TOPICS.split():
+    importlib.import_module(f"{__name__}.{_topic}")

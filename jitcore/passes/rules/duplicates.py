@@ -1,0 +1,185 @@
+"""Computing each value once, and storing each constant once."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+
+import numpy as np
+import onnx_ir as ir
+
+from jitcore.graph.editor import MAX_GROWTH, Editor
+from jitcore.graph.evaluate import is_deterministic
+from jitcore.graph.nodes import (
+    Array,
+    graphs_in,
+    home_of,
+    is_op,
+    reader_count,
+    subgraphs_of,
+    tensor_of,
+)
+from jitcore.passes.rules.sets import DEAD_CODE
+
+_COMMUTATIVE = ("Add", "And", "Equal", "Mul", "Or", "Xor")
+_PLAIN_ATTRIBUTES = ("INT", "INTS", "FLOAT", "FLOATS", "STRING", "STRINGS")
+
+_Weight = tuple[ir.Value, ir.TensorProtocol]
+
+
+@DEAD_CODE.sweep
+def equal_constants(g: Editor) -> int:
+    merged = 0
+    first: dict[Hashable, ir.Value] = {}
+    for value, tensor in _stored(g):
+        if tensor.nbytes > MAX_GROWTH or not reader_count(value):
+            continue
+        key = (tensor.dtype, tensor.shape.numpy(), bytes(tensor.tobytes()))
+        twin = first.get((g.model.graph, key)) or first.setdefault((value.graph, key), value)
+        if twin is not value and (twin.is_initializer() or twin.graph is value.graph):
+            g.substitute(value, twin)
+            merged += 1
+    return merged
+
+
+@DEAD_CODE.sweep
+def equal_weights(g: Editor) -> int:
+    """Exporters store a tied table twice, and often once transposed."""
+    alike: dict[Hashable, list[_Weight]] = defaultdict(list)
+    for value, tensor in _stored(g):
+        # A runtime fuses DequantizeLinear with a layer only if the codes are that layer's alone.
+        if (
+            tensor.nbytes > MAX_GROWTH
+            and reader_count(value)
+            and not _feeds(value, "DequantizeLinear")
+        ):
+            alike[tensor.dtype, *sorted(tensor.shape.numpy())].append((value, tensor))
+    equal: dict[Hashable, list[_Weight]] = defaultdict(list)
+    for kind, weights in alike.items():
+        for value, tensor in weights if len(weights) > 1 else ():
+            equal[kind, _sample(value, tensor)].append((value, tensor))
+    return sum(_merge(weights, g) for weights in equal.values() if len(weights) > 1)
+
+
+def _stored(g: Editor) -> Iterator[_Weight]:
+    for graph in list(graphs_in(g.model.graph)):
+        values = [*graph.initializers.values()]
+        values += [node.outputs[0] for node in graph if is_op(node, "Constant")]
+        for value in values:
+            tensor = tensor_of(value)
+            if (
+                tensor is not None
+                and tensor.dtype != ir.DataType.STRING
+                and not value.is_graph_output()
+            ):
+                yield value, tensor
+
+
+def _feeds(value: ir.Value, op_type: str) -> bool:
+    return any(is_op(reader, op_type) for reader in value.consumers())
+
+
+def _sample(value: ir.Value, tensor: ir.TensorProtocol) -> bytes:
+    """A few elements that a transposed copy has in the same order. Each weight is read once."""
+    if "sample" not in value.meta:
+        array = tensor.numpy()
+        value.meta["sample"] = (array.diagonal() if array.ndim == 2 else array.ravel())[
+            :64
+        ].tobytes()
+    sample: bytes = value.meta["sample"]
+    return sample
+
+
+def _merge(weights: list[_Weight], g: Editor) -> int:
+    merged = 0
+    first: dict[Hashable, ir.Value] = {}
+    # A table that is looked up must keep its rows, so it comes first and is the one to stay.
+    for value, tensor in sorted(weights, key=lambda weight: not _feeds(weight[0], "Gather")):
+        array = tensor.numpy()
+        key, flipped = _digest(array), False
+        if key not in first and array.ndim == 2 and not _feeds(value, "Gather"):
+            turned = _digest(array.T)
+            key, flipped = (turned, True) if turned in first else (key, False)
+        if first.setdefault(key, value) is value:
+            continue
+        twin = first[key] = _visible_from(value, first[key], g)
+        g.move_to(next(iter(home_of(value))))
+        g.substitute(value, g.op("Transpose", twin, perm=[1, 0]) if flipped else twin)
+        merged += 1
+    g.move_to(None)
+    return merged
+
+
+def _digest(array: Array) -> Hashable:
+    digest = hashlib.sha256()
+    rows = max(1, (1 << 20) * len(array) // array.size)
+    for start in range(0, len(array), rows):
+        digest.update(np.ascontiguousarray(array[start : start + rows]).view(np.uint8).data)
+    return array.shape, digest.digest()
+
+
+def _visible_from(place: ir.Value, weight: ir.Value, g: Editor) -> ir.Value:
+    """The weight as an initializer of `place`'s graph, or else moved to the main one."""
+    tensor = tensor_of(weight)
+    if tensor is None or (weight.is_initializer() and weight.graph in (place.graph, g.model.graph)):
+        return weight
+    g.move_to(next(iter(g.model.graph)))
+    moved = g.constant(tensor, weight)
+    g.substitute(weight, moved)
+    return moved
+
+
+@DEAD_CODE.sweep
+def common_subexpressions(g: Editor) -> int:
+    """Also merges different computations of the same dimensions, as shape chains are."""
+    merged = _merge_nodes(g.model.graph, {}, g)
+    g.move_to(None)
+    return merged
+
+
+def merge_duplicates(g: Editor) -> None:
+    g.move_to(None)
+    equal_constants(g)
+    common_subexpressions(g)
+
+
+def _merge_nodes(graph: ir.Graph, seen: dict[Hashable, ir.Node], g: Editor) -> int:
+    merged, own = 0, []
+    for node in list(graph):
+        for inner in subgraphs_of(node):
+            merged += _merge_nodes(inner, seen, g)
+        if node.graph is None or (key := _key(node, g)) is None:
+            continue
+        twin = seen.get(key)
+        if twin is None or twin.graph is None:
+            seen[key] = node
+            own.append(key)
+        elif not is_op(node, "Identity"):  # one that carries an output's name would come back
+            g.move_to(node)
+            g.replace(node, twin.outputs)
+            merged += 1
+    for key in own:
+        seen.pop(key, None)
+    return merged
+
+
+def _key(node: ir.Node, g: Editor) -> Hashable:
+    """Equal only for nodes with equal results. None for a node that must stay."""
+    # Each layer of a quantized model needs its own pair to be run as integers.
+    if is_op(node, "Constant", "QuantizeLinear", "DequantizeLinear") or not is_deterministic(node):
+        return None
+    if not any(map(reader_count, node.outputs)):
+        return None
+    fact = g.fact(node.outputs[0])
+    if fact.elements is not None and len(node.outputs) == 1:
+        return fact.dtype, fact.shape, *fact.elements
+    attributes = []
+    for name, held in sorted(node.attributes.items()):
+        if held.type.name in _PLAIN_ATTRIBUTES:
+            attributes.append((name, repr(held.value)))  # repr tells 0.0 from -0.0
+        elif held.type == ir.AttributeType.TENSOR and held.value.size == 1:
+            attributes.append((name, repr((held.value.dtype, held.value.numpy().tolist()))))
+        else:
+            return None
+    inputs = frozenset(node.inputs) if is_op(node, *_COMMUTATIVE) else node.inputs
+    used = tuple(bool(output.name) for output in node.outputs)
+    return node.op_identifier(), inputs, tuple(attributes), used

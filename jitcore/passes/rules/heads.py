@@ -1,0 +1,43 @@
+"""Tensors of [batch, heads, sequence, size], as the attention rules meet them."""
+
+import onnx_ir as ir
+
+from jitcore.graph.dims import Dim
+from jitcore.graph.editor import Editor
+from jitcore.graph.nodes import operand, produced_by
+from jitcore.passes.rules.match import axis_of, permutation
+
+SWAP_HEADS = [0, 2, 1, 3]
+
+
+def unsplit(value: ir.Value | None, g: Editor) -> tuple[ir.Value, int] | None:
+    """(x, heads), if the value is x of [batch, sequence, heads * size], split into heads."""
+    swap = produced_by(value, "Transpose")
+    split = swap and produced_by(swap.inputs[0], "Reshape")
+    if not swap or not split or permutation(swap, g) != SWAP_HEADS:
+        return None
+    match g.fact(split.outputs[0]).shape:
+        case (batch, length, int(heads), int(size)):
+            if g.fact(split.inputs[0]).shape == (batch, length, heads * size):
+                return operand(split, 0), heads
+    return None
+
+
+def size_of(value: ir.Value, axis: int, g: Editor) -> ir.Value:
+    """Build one of the value's dimensions as a vector.
+
+    It is read from as far upstream as it can be, so that no Shape keeps the value itself alive.
+    """
+    shape = g.fact(value).shape or ()
+    size: Dim = shape[axis]
+    if isinstance(size, int):
+        return g.integers([size])
+    for given in g.model.graph.inputs[:64]:
+        if size in (sizes := g.fact(given).shape or ()):
+            return g.op("Shape", given, start=sizes.index(size), end=sizes.index(size) + 1)
+    maker = produced_by(value, "Concat", "Expand", "Reshape", "Transpose", "Unsqueeze")
+    if maker and maker.op_type == "Concat" and axis_of(maker, g) == axis and len(maker.inputs) == 2:
+        return g.op("Add", *(size_of(operand(maker, index), axis, g) for index in (0, 1)))
+    if maker and size in (sizes := g.fact(maker.inputs[0]).shape or ()):
+        return size_of(operand(maker, 0), sizes.index(size), g)
+    return g.op("Shape", value, start=axis, end=axis + 1)

@@ -1,0 +1,85 @@
+"""Matrix products that take in their bias and their Transposes."""
+
+import math
+
+import onnx_ir as ir
+
+from jitcore.graph.editor import Editor
+from jitcore.graph.engine import Replacement
+from jitcore.graph.nodes import (
+    attribute,
+    constant,
+    exclusively_from,
+    operand,
+    optional,
+    produced_by,
+    reader_count,
+)
+from jitcore.passes.rules.match import FLOATS, either_order, fits, permutation
+from jitcore.passes.rules.sets import FUSION, LAYOUT
+
+
+def _is_plain_product(node: ir.Node, g: Editor) -> bool:
+    """Of two float matrices. A runtime finds a quantized layer by its operator, so that stays."""
+    facts = [g.fact(value) for value in node.inputs[:2]]
+    is_quantized = any(produced_by(value, "DequantizeLinear") for value in node.inputs[:2])
+    return not is_quantized and all(fact.rank == 2 and fact.dtype in FLOATS for fact in facts)
+
+
+@FUSION.on("Add")
+def bias_into_gemm(node: ir.Node, g: Editor) -> Replacement:
+    for y, bias in either_order(node):
+        product = exclusively_from(y, "MatMul", "Gemm")
+        if product is None or optional(product, 2) is not None:
+            continue
+        if _is_plain_product(product, g) and fits(bias, y, g):
+            attributes = {**product.attributes, "beta": None}
+            result = g.op("Gemm", *product.inputs[:2], bias, **attributes)
+            return g.named_after(result, product)
+    return None
+
+
+@LAYOUT.on("Gemm", "MatMul")
+def transpose_into_gemm(node: ir.Node, g: Editor) -> Replacement:
+    inputs, flags = list(node.inputs), {}
+    for index, flag in enumerate(("transA", "transB")):
+        transpose = produced_by(inputs[index], "Transpose")
+        if transpose is not None and permutation(transpose, g) == [1, 0]:
+            inputs[index], flags[flag] = transpose.inputs[0], 1 - attribute(node, flag, 0)
+    needs_bias = g.opset < 11 and len(inputs) < 3
+    if not flags or needs_bias or not _is_plain_product(node, g):
+        return None
+    return g.named_after(g.op("Gemm", *inputs, **{**node.attributes, **flags}), node)
+
+
+@LAYOUT.on("Gemm", "MatMul")
+def transpose_into_weight(node: ir.Node, g: Editor) -> Replacement:
+    """Features that are reordered and flattened may stay as they are, if the weight's rows move."""
+    flatten = exclusively_from(node.inputs[0], "Flatten", "Reshape")
+    transpose = flatten and exclusively_from(flatten.inputs[0], "Transpose")
+    if (
+        not flatten
+        or not transpose
+        or attribute(node, "transA")
+        or g.fact(node.inputs[1]).rank != 2
+    ):
+        return None
+    perm, moved = permutation(transpose, g), g.fact(transpose.outputs[0]).shape
+    if not perm or perm[0] != 0 or moved is None:
+        return None
+    sizes = [size for size in moved[1:] if isinstance(size, int)]
+    if len(sizes) != len(moved) - 1 or g.fact(flatten.outputs[0]).shape != (
+        moved[0],
+        math.prod(sizes),
+    ):
+        return None
+    weight, flipped = operand(node, 1), attribute(node, "transB")
+    if reader_count(weight) > 1 or (weights := constant(weight)) is None:
+        return None
+    rows = weights.T if flipped else weights
+    back = [perm.index(axis) - 1 for axis in range(1, len(perm))]
+    rows = rows.reshape(*sizes, rows.shape[1]).transpose(*back, len(back)).reshape(rows.shape)
+    x = g.op("Flatten", transpose.inputs[0])
+    return g.like(
+        node, x, g.constant(rows.T if flipped else rows, weight), *node.inputs[2:]
+    ).outputs

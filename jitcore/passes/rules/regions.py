@@ -1,0 +1,174 @@
+"""Moving Transposes through the graph until they cancel.
+
+A region is a connected set of nodes that can work in any order of axes, such as all that lies
+between the convolutions of a converted TensorFlow model. It changes its order as a whole, and only
+if that leaves fewer Transposes, moving no more data, at its border.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import onnx_ir as ir
+
+from jitcore.graph.editor import Editor
+from jitcore.graph.nodes import (
+    graphs_in,
+    is_op,
+    operand,
+    produced_by,
+    reader_count,
+    tensor_of,
+)
+from jitcore.passes.rules.match import permutation, transposed
+from jitcore.passes.rules.relayout import data_inputs, rebuild, removed_axes
+from jitcore.passes.rules.sets import LAYOUT
+
+_TYPICAL_AXIS = 32
+"""Stands for a dynamic axis where amounts of data are compared."""
+_MAX_ORDERS = 4
+
+Perm = tuple[int, ...]
+
+
+@LAYOUT.sweep
+def transposes_through_region(g: Editor) -> int:
+    changed = 0
+    for graph in list(graphs_in(g.model.graph)):
+        order = {node: position for position, node in enumerate(graph)}
+        visited: set[ir.Node] = set()
+        for transpose in [node for node in order if is_op(node, "Transpose")]:
+            if transpose.graph is None:
+                continue
+            for seed in (operand(transpose, 0).producer(), *transpose.outputs[0].consumers()):
+                if seed in order and seed not in visited and seed.graph and data_inputs(seed, g):
+                    region = _Region(seed, order, g)
+                    visited.update(region.nodes)
+                    changed += region.improve()
+    g.move_to(None)
+    return changed
+
+
+def _inverse(perm: Sequence[int]) -> Perm:
+    return tuple(sorted(range(len(perm)), key=perm.__getitem__))
+
+
+class _Region:
+    def __init__(self, seed: ir.Node, order: dict[ir.Node, int], g: Editor) -> None:
+        self._g = g
+        self._rank = self._rank_of(seed)
+        self._data: dict[ir.Node, list[ir.Value]] = {}
+        pending: list[ir.Node | None] = [seed]
+        while pending:
+            node = pending.pop()
+            if node not in order or node in self._data or self._rank_of(node) != self._rank:
+                continue
+            if data := [operand(node, index) for index in data_inputs(node, g)]:
+                self._data[node] = data
+                pending += [value.producer() for value in data if self._is_full(value)]
+                pending += [
+                    item for out in node.outputs if self._is_full(out) for item in out.consumers()
+                ]
+        self.nodes = sorted(self._data, key=order.__getitem__)
+        self._inner_reads = Counter(value for data in self._data.values() for value in data)
+
+    def _rank_of(self, node: ir.Node) -> int:
+        ranks = (self._g.fact(value).rank or 0 for value in (*node.inputs[:1], *node.outputs[:1]))
+        return max(ranks, default=0)
+
+    def _is_full(self, value: ir.Value) -> bool:
+        return self._g.fact(value).rank == self._rank
+
+    def _is_uniform(self, value: ir.Value) -> bool:
+        """A single element is the same in every order."""
+        return set(self._g.fact(value).shape or ()) <= {1}
+
+    def _entries(self) -> Iterator[ir.Value]:
+        for value in self._inner_reads:
+            is_inner = value.producer() in self._data and self._is_full(value)
+            if not is_inner and not self._is_uniform(value):
+                yield value
+
+    def _exits(self) -> Iterator[tuple[ir.Value, list[ir.Node], bool]]:
+        """Each value that leaves, the Transposes that read it, and whether anything else does."""
+        for node in self.nodes:
+            for value in node.outputs:
+                inner = self._inner_reads[value] if self._is_full(value) else 0
+                if outside := reader_count(value) - inner:
+                    turns = [
+                        reader
+                        for reader in value.consumers()
+                        if is_op(reader, "Transpose") and permutation(reader, self._g)
+                    ]
+                    yield value, turns, outside > len(turns)
+
+    def _order_of(self, value: ir.Value, perm: Perm) -> Perm:
+        """The new order of an output, from which a reduction may have dropped axes."""
+        node = value.producer()
+        dropped = removed_axes(node, self._g) if node else []
+        kept = [axis for axis in perm if axis not in dropped]
+        return tuple(sorted(kept).index(axis) for axis in kept)
+
+    def improve(self) -> bool:
+        g, votes = self._g, Counter[Perm]()
+        for value in self._entries():
+            maker = produced_by(value, "Transpose")
+            if maker is not None and (perm := permutation(maker, g)):
+                votes[_inverse(perm)] += 1
+        for _, turns, _ in self._exits():
+            votes.update(tuple(permutation(turn, g) or ()) for turn in turns)
+        orders = [perm for perm, _ in votes.most_common(_MAX_ORDERS) if len(perm) == self._rank]
+        gains = {perm: self._gain(perm) for perm in orders}
+        useful = [perm for perm, (count, amount) in gains.items() if count > 0 and amount >= 0]
+        if useful:
+            self._reorder(max(useful, key=gains.__getitem__))
+        return bool(useful)
+
+    def _gain(self, perm: Perm) -> tuple[int, int]:
+        """How many Transposes the order saves, and how many elements that they move."""
+        g, saved = self._g, Counter[ir.Value]()
+        for value in self._entries():
+            tensor, maker = tensor_of(value), produced_by(value, "Transpose")
+            is_own = reader_count(value) == self._inner_reads[value]
+            if tensor is not None:
+                if not is_own and tensor.nbytes > max(g.spare_bytes, 0):
+                    return 0, 0  # it would be stored twice
+                continue
+            undone = maker is not None and _inverse(permutation(maker, g) or ()) == perm
+            saved[value] += (maker is not None and is_own) - (not undone)
+        for value, turns, has_others in self._exits():
+            order = self._order_of(value, perm)
+            if list(order) != sorted(order):
+                undone_turns = sum(tuple(permutation(turn, g) or ()) == order for turn in turns)
+                saved[value] += undone_turns - has_others
+        return saved.total(), sum(count * self._elements(v) for v, count in saved.items())
+
+    def _elements(self, value: ir.Value) -> int:
+        shape = self._g.fact(value).shape or ()
+        return math.prod(size if isinstance(size, int) else _TYPICAL_AXIS for size in shape)
+
+    def _reorder(self, perm: Perm) -> None:
+        """Each node is rebuilt between Transposes, which merge with their neighbours' at once."""
+        g = self._g
+        moved: dict[ir.Value, ir.Value] = {}
+        for node in self.nodes:
+            g.move_to(node)
+            data = [operand(node, index) for index in range(len(self._data[node]))]
+            for value in data:
+                if value not in moved or moved[value].graph is None:
+                    moved[value] = self._moved(value, perm)
+            orders = [self._order_of(value, perm) for value in node.outputs]
+            twin = rebuild(node, [moved[value] for value in data], perm, g)
+            results = zip(twin.outputs, orders, strict=True)
+            g.replace(node, [transposed(value, _inverse(order), g) for value, order in results])
+
+    def _moved(self, value: ir.Value, perm: Perm) -> ir.Value:
+        g, tensor = self._g, tensor_of(value)
+        if self._is_uniform(value):
+            return value
+        if tensor is None:
+            return transposed(value, perm, g)
+        array = tensor.numpy()
+        return g.constant(
+            array.reshape((1,) * (self._rank - array.ndim) + array.shape).transpose(perm), value
+        )

@@ -1,0 +1,99 @@
+"""Chains of Slice, Split and Concat."""
+
+import onnx_ir as ir
+
+from jitcore.graph.arrays import slice_bounds
+from jitcore.graph.editor import Editor
+from jitcore.graph.engine import Replacement
+from jitcore.graph.nodes import exclusively_from, home_of, is_op, operand, reader_count
+from jitcore.passes.rules.match import axis_of, cuts_of, part_of
+from jitcore.passes.rules.sets import FUSION
+
+# Past this many, merging lists again and again would take quadratic time.
+_MAX_PARTS = 64
+
+
+@FUSION.on("Slice")
+def slice_chain(node: ir.Node, g: Editor) -> Replacement:
+    first = exclusively_from(node.inputs[0], "Slice")
+    inner, outer = first and cuts_of(first, g), cuts_of(node, g)
+    if first is None or not inner or not outer:
+        return None
+    shape, cuts = g.fact(first.inputs[0]).shape, inner | outer
+    for axis in inner.keys() & outer.keys():
+        if shape is None or not isinstance(size := shape[axis], int):
+            return None
+        taken = slice_bounds(size, *inner[axis])
+        picked = slice_bounds(len(taken), *outer[axis])
+        if not picked:
+            return None
+        start, last, step = taken[picked[0]], taken[picked[-1]], taken.step * picked.step
+        if start == last:
+            step = 1
+        end = last + 1 if step > 0 else last - 1 if last else -size - 1
+        cuts[axis] = (start, end, step)
+    starts, ends, steps = map(list, zip(*cuts.values(), strict=True))
+    lists = {"starts": starts, "ends": ends, "axes": list(cuts)}
+    return g.op("Slice", first.inputs[0], **lists, steps=None if set(steps) == {1} else steps)
+
+
+@FUSION.on("Slice")
+def slices_to_split(node: ir.Node, g: Editor) -> Replacement:
+    """Slices that share out one axis between them."""
+    own, x = part_of(node.outputs[0], g), operand(node, 0)
+    if own is None or reader_count(x) > _MAX_PARTS or g.fact(x).computable:
+        return None
+    _, axis, _ = own
+    parts: dict[int, tuple[ir.Node, int]] = {}
+    for reader, index in x.uses():
+        is_sibling = is_op(reader, "Slice") and index == 0 and reader.graph is home_of(node)
+        part = part_of(reader.outputs[0], g) if is_sibling else None
+        if part and part[1] == axis and part[2] and part[2].step == 1:
+            parts.setdefault(part[2].start, (reader, len(part[2])))
+    chain, start = [], 0
+    while start in parts:
+        chain.append(parts[start])
+        start += parts[start][1]
+    slices = [reader for reader, _ in chain]
+    if len(chain) < 2 or node not in slices or start != (g.fact(x).shape or ())[axis]:
+        return None
+    split = g.node("Split", [x], {"axis": axis, "split": [size for _, size in chain]}, len(chain))
+    g.hoist(split)
+    for reader, output in zip(slices, split.outputs, strict=True):
+        if reader is not node:
+            g.replace(reader, [output])
+    return split.outputs[slices.index(node)]
+
+
+@FUSION.on("Concat")
+def concat_chain(node: ir.Node, g: Editor) -> Replacement:
+    parts: list[ir.Value | None] = []
+    for part in node.inputs:
+        inner = exclusively_from(part, "Concat")
+        merges = inner is not None and axis_of(inner, g) == axis_of(node, g) is not None
+        parts += inner.inputs if inner is not None and merges else [part]
+    return g.like(node, *parts).outputs if len(node.inputs) < len(parts) <= _MAX_PARTS else None
+
+
+@FUSION.on("Concat")
+def concat_of_all_parts(node: ir.Node, g: Editor) -> Replacement:
+    whole, start = None, 0
+    for value in node.inputs[:_MAX_PARTS]:
+        part = part_of(value, g) if value is not None else None
+        if part is None or part[0] is not (whole or part[0]) or part[1] != axis_of(node, g):
+            return None
+        whole, _, taken = part
+        if taken != range(start, start + len(taken)):
+            return None
+        start += len(taken)
+    is_whole = g.fact(whole).shape == g.fact(node.outputs[0]).shape
+    return whole if is_whole and len(node.inputs) <= _MAX_PARTS else None
+
+
+@FUSION.on("Split")
+def split_of_concat(node: ir.Node, g: Editor) -> Replacement:
+    concat = exclusively_from(node.inputs[0], "Concat")
+    if concat is None or axis_of(concat, g) != axis_of(node, g):
+        return None
+    before, after = ([g.fact(v).shape for v in values] for values in (concat.inputs, node.outputs))
+    return concat.inputs if before == after and None not in before else None

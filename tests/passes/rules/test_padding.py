@@ -1,0 +1,29 @@
+from tests.passes.rules.cases import fires, misses, suite
+
+X = "x[N,2,5]"
+PAD = "p = Pad(x, #[0, 0, 1, 0, 0, 2]) "
+
+CASES = [
+    fires("pad_into_window", X, PAD + "y = Conv<pads = [1, 0]>(p, #R(3,2,3))", left="Conv"),
+    fires(
+        "pad_into_window", X, "p = Pad(x, #[1, 2], #0.0, #[-1]) y = Conv(p, #R(3,2,3))", left="Conv"
+    ),
+    fires("pad_into_window", X, PAD + "y = AveragePool<kernel_shape = [3]>(p)", left="AveragePool"),
+    fires(
+        "pad_into_window",
+        X,
+        "p = Pad(x, #[0, 0, 1, 0, 0, 1], #-inf) y = MaxPool<kernel_shape = [2]>(p)",
+    ),
+    fires(
+        "pad_into_window",
+        X,
+        "r = Relu(x) p = Pad(r, #[0, 0, 1, 0, 0, 1]) y = MaxPool<kernel_shape = [2]>(p)",
+    ),
+    misses("pad_into_window", X, PAD + "y = MaxPool<kernel_shape = [3]>(p)"),
+    misses("pad_into_window", X, PAD + "y = AveragePool<kernel_shape = [2]>(p)"),
+    misses("pad_into_window", X, PAD + "y = AveragePool<kernel_shape = [4], pads = [1, 1]>(p)"),
+    misses("pad_into_window", X, "p = Pad(x, #[0, 1, 0, 0, 0, 0]) y = Conv(p, #R(3,3,3))"),
+    misses("pad_into_window", X, "p = Pad(x, #[0, 0, -1, 0, 0, 1]) y = Conv(p, #R(3,2,3))"),
+]
+
+test_rule = suite(CASES)

@@ -1,0 +1,61 @@
+from tests.passes.rules.cases import fires, misses, suite
+
+RULE = "transposes_through_region"
+TO_LAST, TO_FIRST = "Transpose<perm = [0, 2, 3, 1]>", "Transpose<perm = [0, 3, 1, 2]>"
+X = "x[N,4,4,4]"
+
+
+def around(middle):
+    return f"a = {TO_LAST}(x) {middle} y = {TO_FIRST}(b)"
+
+
+def conv(source, result):
+    """A convolution as a converted TensorFlow model has it."""
+    return f"""{result}_in = {TO_FIRST}({source}) {result}_out = Conv({result}_in, #R(4,4,1,1))
+        {result} = {TO_LAST}({result}_out) """
+
+
+RESIDUAL = (
+    conv("x", "c1")
+    + "b1 = Add(c1, #R(4)) r1 = Relu(b1) "
+    + conv("r1", "c2")
+    + "s = Add(c2, r1) r2 = Relu(s) "
+    + conv("r2", "c3")
+    + "t = Add(c3, r2) y = ReduceMean<keepdims = 0>(t, #[1, 2])"
+)
+NORM = "m = ReduceMean(a, #[-1]) b = Sub(a, m)"
+
+CASES = [
+    fires(RULE, X, RESIDUAL, left="Transpose Conv Relu Conv Add Relu Conv Add ReduceMean"),
+    *(
+        fires(RULE, X, around(middle), left=left)
+        for middle, left in {
+            "b = Mul(a, #R(4,1))": "Mul",
+            "b = PRelu(a, #R(4))": "PRelu",
+            "b = Softmax(a)": "Softmax",
+            "b = Concat<axis = -1>(a, a)": "Concat",
+            "b, c = Split<axis = 1>(a, #[1, 3])": "Split",
+            "b = ReduceMax(a, #[1])": "ReduceMax",
+            "b = ArgMax<axis = 3>(a)": "ArgMax",
+            "b = Pad(a, #[0, 1, 2, 0, 0, 0, 1, 3], #2.0)": "Pad",
+            "b = Pad(a, #[1, 2], #2.0, #[-1])": "Pad",
+            "b = Slice(a, #[0, 1], #[1, 3])": "Slice",
+            "b = Tile(a, #[1, 2, 1, 3])": "Tile",
+            'b = Resize(a, "", #[1.0, 2.0, 3.0, 1.0])': "Resize",
+        }.items()
+    ),
+    fires(
+        RULE,
+        X,
+        f"a = {TO_LAST}(x) b = ReduceSum<keepdims = 0>(a, #[1]) y = Transpose<perm = [0, 2, 1]>(b)",
+        left="ReduceSum",
+    ),
+    misses(RULE, X, around("b = Softmax<axis = 2>(a)"), 12),
+    misses(RULE, X, around(NORM)),
+    misses(RULE, X + " z[4]", around("b = Add(a, z)")),
+    misses(RULE, X, around("b = CumSum(a, #1)")),
+    misses(RULE, X, around("b = com.microsoft.Gelu(a)")),
+    misses(RULE, X, f"a = {TO_LAST}(x) y = Relu(a)"),
+]
+
+test_rule = suite(CASES)
