@@ -1,5 +1,6 @@
 """Finding CuPy and a device, and recognizing the arrays that live there."""
 
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -17,9 +18,16 @@ _DLPACK_CUDA, _DLPACK_CUDA_MANAGED = 2, 13
 _INSUFFICIENT_DRIVER, _NO_DEVICE = 35, 100  # values of cudaError_t
 _INSTALL = "pip install 'jitcore[cuda13]', or 'jitcore[cuda12]' if nvidia-smi shows CUDA 12"
 
+_inherited = False  # whether CUDA was started before a fork that made this process
+
 
 def cupy() -> Any:
     """The CuPy module, once it is known to have a device. Raises GpuUnavailable otherwise."""
+    if _inherited:
+        raise GpuUnavailable(
+            "CUDA cannot be used in a process forked from one that had used it; "
+            "start this process with the 'spawn' method"
+        )
     return _load()
 
 
@@ -35,7 +43,14 @@ def _load() -> Any:
             f"uninstall every cupy package, then run {_INSTALL}"
         ) from error
     require_device(module)
+    if sys.platform != "win32":
+        os.register_at_fork(after_in_child=_note_fork)
     return module
+
+
+def _note_fork() -> None:
+    global _inherited
+    _inherited = True
 
 
 def require_device(module: Any) -> None:

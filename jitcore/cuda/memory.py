@@ -4,7 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from jitcore.cuda.device import DeviceArray, cupy, current_device, on_device
+from jitcore.cuda.device import DeviceArray, cupy, current_device, on_device, on_device_of
+from jitcore.cuda.streams import current_stream, on_stream
+from jitcore.formats import Array
 
 DEVICE_GRANULE = 512  # CuPy rounds every request up to a multiple of this
 _MEMORY_ALLOCATION = 2  # the cudaError_t for running out of memory
@@ -61,6 +63,20 @@ def device_array(
     module = cupy()
     memory = module.cuda.UnownedMemory(address, nbytes, owner, current_device())
     return module.ndarray(shape, dtype, module.cuda.MemoryPointer(memory, 0), order=order)
+
+
+def download(array: DeviceArray) -> Array:
+    """A copy on the host, made after the work on the current stream of the array's device."""
+    # For a strided array CuPy enters the stream, and on leaving forgets one chosen with `use()`.
+    with on_device_of(array), on_stream(current_stream()):
+        copy: Array = array.get()
+    return copy
+
+
+def send(array: Array) -> DeviceArray:
+    """A C-contiguous copy on the current device, in memory of CuPy's own pool."""
+    # Flat, since CuPy keeps Fortran order, and fills a scalar by value, which turns -0.0 into 0.0.
+    return cupy().asarray(array.reshape(-1)).reshape(array.shape)
 
 
 def allocate_pinned(size: int) -> int:

@@ -35,7 +35,7 @@ def to_float_on_device(images: Any, out: Any, *options: Any) -> DeviceArray:
     frames = list(arrays.values())
     with on_device_of(frames[0]):
         if not are_alike(frames) or (target is not None and _any_overlaps(frames, target)):
-            frames = [frame.copy() for frame in frames]
+            frames = [_dense_copy(frame) for frame in frames]
         form = None if target is None else (target.shape, target.strides, target.dtype)
         count = len(frames) if listed else None
         plan = _plan(frames[0].shape, frames[0].strides, count, form, *options)
@@ -43,6 +43,12 @@ def to_float_on_device(images: Any, out: Any, *options: Any) -> DeviceArray:
             out = target = device_empty(plan.shape, plan.dtype)
         convert(plan, frames, target)
     return out
+
+
+def _dense_copy(frame: DeviceArray) -> DeviceArray:
+    copy = device_empty(frame.shape, UINT8)
+    copy[...] = frame
+    return copy
 
 
 def _on_one_device(values: dict[str, Any]) -> dict[str, DeviceArray]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from jitcore.arrays import as_array
 from jitcore.cuda.device import as_device_array, is_device_array
+from jitcore.cuda.memory import download
 from jitcore.errors import InvalidType, InvalidValue
 from jitcore.pixels import Normalization, Plan
 
@@ -39,7 +40,8 @@ def frozen(value: Any, name: str) -> Numbers:
             return array("d", value).tobytes()
         except (TypeError, ValueError, OverflowError):
             pass
-    values = as_device_array(value, name).get() if is_device_array(value) else as_array(value, name)
+    on_device = is_device_array(value)
+    values = download(as_device_array(value, name)) if on_device else as_array(value, name)
     if values.dtype.kind not in "fiu" and values.dtype != ml_dtypes.bfloat16:
         raise InvalidType(f"{name} must be a number or a sequence of numbers, got {value!r}")
     if values.ndim > 1 and values.size != max(values.shape):

@@ -3,6 +3,7 @@
 import re
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import partial
 from queue import SimpleQueue
@@ -133,21 +134,28 @@ def _consume(
     thread = threading.Thread(target=ring.produce, args=(source,), name=THREAD_NAME, daemon=True)
     del source  # it goes with the thread
     thread.start()
+    # It also runs at exit: a thread left inside a kernel or the driver could crash their teardown.
+    stop = weakref.finalize(ring, _stop, ring, thread)
     try:
         while isinstance(item := ring.filled.get(), _Filled):
             yield ring.empty(item)
         if item is not None:
             raise item
     finally:
-        ring.stopped, item = True, None  # an error that this frame holds would be a cycle
-        ring.free.put(None)
+        item = None  # an error that this frame holds would be a cycle
         if not sys.is_finalizing():
-            if thread is not threading.current_thread():  # a collection can run on any thread
-                thread.join(PATIENCE_SECONDS)
+            stop()
             for slot in ring.slots:
                 slot.close()
             while not ring.filled.empty():
                 ring.filled.get()
+
+
+def _stop(ring: _Ring, thread: threading.Thread) -> None:
+    ring.stopped = True
+    ring.free.put(None)
+    if thread is not threading.current_thread():  # a collection can run on any thread
+        thread.join(PATIENCE_SECONDS)
 
 
 def _split(batch: Any) -> tuple[Any, Callable[[Any], Any]]:

@@ -78,6 +78,7 @@ class DeviceSlot:
         self._origin = 0
 
     def fill(self, images: Any) -> None:
+        adopt_device(self._device)  # the source runs on this thread, and may have chosen another
         recipe = self._recipe
         frames, count, layout = read_images(images, recipe.layout)
         settings = layout, recipe.out_layout, recipe.swap_rb, recipe.dtype

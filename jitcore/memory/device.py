@@ -1,14 +1,15 @@
 """The pool for CuPy arrays."""
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from numpy.typing import DTypeLike
 
 from jitcore.cpu.pool.sizes import block_size
 from jitcore.cuda.device import DeviceArray, cupy, current_device
-from jitcore.cuda.memory import DEVICE_GRANULE, Shelf, device_array, device_memory
+from jitcore.cuda.memory import DEVICE_GRANULE, Shelf, device_array, device_memory, send
+from jitcore.formats import Array
 from jitcore.memory.host import Order, Shape
 from jitcore.memory.leases import Block, LeasingPool, Store, check_form
 from jitcore.memory.limits import SHARE, check_cap
@@ -110,3 +111,8 @@ def _default_for(module: Any) -> DevicePool:
 def device_empty(shape: Shape, dtype: DTypeLike | None = None) -> DeviceArray:
     """Uninitialized memory on the current device, for the current stream."""
     return default_device_pool().empty(shape, dtype)
+
+
+def device_copy(array: Array) -> DeviceArray:
+    """A C-contiguous copy of a host array, for which cached memory is given up if need be."""
+    return default_device_pool()._store.with_room(array.nbytes, partial(send, array))

@@ -8,9 +8,10 @@ import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from math import prod
 from typing import Any, Generic, Self, TypeVar
 
@@ -33,6 +34,7 @@ class Block:
 
 
 AnyBlock = TypeVar("AnyBlock", bound=Block)
+_Result = TypeVar("_Result")
 _stores: "weakref.WeakSet[Store[Any]]" = weakref.WeakSet()
 
 
@@ -69,15 +71,19 @@ class Store(ABC, Generic[AnyBlock]):
 
     def lease(self, nbytes: int) -> "Lease":
         """A block of at least `nbytes`. When memory is short, every pool is trimmed first."""
+        return self.with_room(nbytes, partial(self._lease, nbytes))
+
+    def with_room(self, nbytes: int, allocate: Callable[[], _Result]) -> _Result:
+        """What `allocate` returns. It needs `nbytes` of this kind, and may be tried twice."""
         try:
-            return self._lease(nbytes)
+            return allocate()
         except MemoryError:
             gc.collect()
             for store in list(_stores):
                 store.trim()
             trim_cupy()
         try:
-            return self._lease(nbytes)
+            return allocate()
         except MemoryError as error:
             raise OutOfMemory(self._shortage(nbytes)) from error
 

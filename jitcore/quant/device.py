@@ -11,9 +11,10 @@ from numpy.typing import DTypeLike
 from jitcore.cuda import quantization
 from jitcore.cuda.device import DeviceArray, as_device_array, cupy, is_device_array, on_device_of
 from jitcore.cuda.launcher import WIDEST
+from jitcore.cuda.memory import download
 from jitcore.errors import InvalidType, InvalidValue
-from jitcore.formats import FLOAT_TYPES, Array, Format, layout_of
-from jitcore.memory.device import device_empty
+from jitcore.formats import FLOAT_TYPES, Format, layout_of
+from jitcore.memory.device import device_copy, device_empty
 from jitcore.quant import checks
 from jitcore.quant.checks import Parameters
 
@@ -25,23 +26,14 @@ def code_type(format: Format) -> np.dtype[Any]:
 
 def to_host(value: Any, name: str) -> Any:
     """A copy of a device array on the host. Anything else is returned as it is."""
-    if not is_device_array(value):
-        return value
-    array = as_device_array(value, name)
-    with on_device_of(array):
-        return array.get()
-
-
-def to_device(array: Array) -> DeviceArray:
-    """A copy of a host array on the current device."""
-    return cupy().asarray(array)
+    return download(as_device_array(value, name)) if is_device_array(value) else value
 
 
 def parameters_to_device(parameters: Parameters, format: Format) -> Parameters:
     """Copies of host parameters on the current device."""
     zeros = parameters.zero_point
-    zero_point = None if zeros is None else to_device(zeros.astype(code_type(format)))
-    return parameters._replace(scale=to_device(parameters.scale), zero_point=zero_point)
+    zero_point = None if zeros is None else device_copy(zeros.astype(code_type(format)))
+    return parameters._replace(scale=device_copy(parameters.scale), zero_point=zero_point)
 
 
 def as_floats(value: Any, name: str) -> DeviceArray:

@@ -10,6 +10,7 @@ from jitcore.arrays import as_array
 from jitcore.cuda.device import as_device_array, is_device_array, on_device_of
 from jitcore.errors import InvalidType, InvalidValue
 from jitcore.formats import FORMATS, Array, Format, pack, unpack
+from jitcore.memory.device import device_copy
 from jitcore.quant import device
 from jitcore.quant.checks import (
     Parameters,
@@ -141,7 +142,7 @@ class QuantizedTensor:
         """A copy on the current CUDA device. Raises GpuUnavailable if there is none."""
         host = self.to_host()
         parameters = device.parameters_to_device(host._parameters, self._format)
-        return self._trusted(device.to_device(host._data), self._format, self._shape, parameters)
+        return self._trusted(device_copy(host._data), self._format, self._shape, parameters)
 
     @property
     def _on_device(self) -> bool:

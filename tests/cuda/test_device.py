@@ -63,6 +63,24 @@ def test_nothing_falls_back_to_the_cpu(install, call):
         call()
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="there is no fork")
+def test_a_fork_after_cuda_has_started_is_told_to_spawn():
+    script = """
+import os, sys
+from unittest import mock
+from jitcore.cuda import device
+sys.modules["cupy"] = cupy = mock.Mock(__version__="14.2.0")
+device.cupy()
+if os.fork():
+    os.wait()
+    assert device.cupy() is cupy
+else:
+    print(device.describe())
+"""
+    said = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert said.startswith("unavailable: CUDA cannot be used in a process forked")
+
+
 def test_work_on_the_cpu_never_imports_cupy():
     script = (
         "import sys, jitcore; jitcore.upload; list(jitcore.prefetch([], device='cpu'));"

@@ -1,5 +1,7 @@
 import gc
 import itertools
+import subprocess
+import sys
 import threading
 import weakref
 from collections import namedtuple
@@ -134,6 +136,19 @@ def test_leaving_early_frees_the_thread_the_source_and_the_memory(device):
     assert (workers(), alive(), bytes_in_use(device)) == ([], None, before)
 
 
+def test_an_open_loop_is_stopped_before_the_interpreter_shuts_down():
+    script = (
+        "import atexit, threading;"
+        "atexit.register(lambda: print([thread.name for thread in threading.enumerate()]));"
+        "import itertools, jitcore, numpy;"
+        "batches = jitcore.prefetch(itertools.repeat(numpy.zeros(0, 'u1')), device='cpu');"
+        "next(batches)"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "MainThread" in done.stdout and prefetching.THREAD_NAME not in done.stdout
+
+
 def test_a_source_that_hangs_does_not_hang_the_loop(device):
     hanging, release = threading.Event(), threading.Event()
 
@@ -182,3 +197,14 @@ def test_the_device_is_the_named_or_the_current_one(simulated):
         assert_converted(result, numbered(0))
     with pytest.raises(GpuUnavailable, match="the last GPU is 'cuda:1'"):
         prefetch([], device="cuda:2")
+
+
+@pytest.mark.cuda_host
+def test_the_source_may_choose_another_device(simulated):
+    def source():
+        for seed in range(4):
+            simulated.cuda.runtime.setDevice(1)
+            yield numbered(seed)
+
+    for seed, result in enumerate(prefetch(source(), device="cuda:0")):
+        assert_converted(result, numbered(seed))

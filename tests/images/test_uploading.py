@@ -113,6 +113,16 @@ def test_a_stream_chosen_with_use_stays_current(gpu):
         gpu.cuda.Stream.null.use()
 
 
+def test_a_strided_mean_on_the_device_leaves_the_stream_as_it_was(gpu):
+    mean, stream = gpu.asarray(np.float32([1, 0, 2, 0, 3]))[::2], gpu.cuda.Stream().use()
+    try:
+        result = upload(numbered(0), mean=mean)
+        assert gpu.cuda.get_current_stream() is stream
+        assert_converted(result, numbered(0), mean=(1, 2, 3))
+    finally:
+        gpu.cuda.Stream.null.use()
+
+
 def test_threads_share_the_staging_ring(gpu):
     results = {}
 

@@ -10,6 +10,7 @@ import pytest
 
 from jitcore import DevicePool, JitcoreError, PinnedPool
 from jitcore.memory import PoolStats, default_device_pool, device_empty
+from jitcore.memory.device import device_copy
 from tests.cuda.simulated.machine import machine
 
 MB = 1 << 20
@@ -140,6 +141,13 @@ def test_kernel_outputs_come_from_the_default_pool(gpu):
     assert default_device_pool().stats().bytes_in_use == before + array.nbytes
 
 
+@pytest.mark.parametrize("array", [np.array(-0.0, "f"), np.arange(6).reshape(2, 3).T, np.ones(0)])
+def test_a_copy_from_the_host_has_its_bits_in_c_order(gpu, array):
+    copy = device_copy(array)
+    assert copy.flags.c_contiguous and copy.shape == array.shape
+    assert copy.get().tobytes() == array.tobytes()
+
+
 @pytest.mark.cuda_host
 class TestInSimulation:
     @pytest.fixture(params=[(DevicePool, 0), (PinnedPool, None)], ids=["device", "pinned"])
@@ -179,6 +187,15 @@ class TestInSimulation:
         assert used() == MB
         del array
         assert used() == 0
+
+    def test_a_copy_from_the_host_gets_the_room_that_caches_hold(self, simulated):
+        gc.collect()
+        default_device_pool().trim()
+        machine.room[0], pool = machine.used(0) + 8 * MB, DevicePool(8 * MB)
+        pool.empty(6 * MB, np.uint8)
+        assert device_copy(np.ones(4 * MB, np.uint8)).get().all()
+        with pytest.raises(JitcoreError, match="cannot allocate 9,437,184 bytes"):
+            device_copy(np.ones(9 * MB, np.uint8))
 
     def test_each_device_has_its_own_blocks(self, simulated):
         pool = DevicePool()

@@ -123,8 +123,12 @@ class ndarray:
 
     def get(self, stream=None, order="C", out=None, blocking=True):
         result, source = np.empty(self.shape, self.dtype) if out is None else out, self._host
-        with self.device, stream or get_current_stream():
-            machine.wait(defer(lambda: result.__setitem__(..., source), self))
+        stream = stream or get_current_stream()
+        with self.device:
+            if not self.flags.c_contiguous:
+                with stream:  # CuPy compacts it in here, and so forgets a stream chosen by `use`
+                    pass
+            machine.wait(machine.submit(stream._queue, lambda: result.__setitem__(..., source)))
         return result
 
     def item(self):
@@ -184,7 +188,11 @@ def asarray(a, dtype=None, order=None, *, copy=None, blocking=False):
     if isinstance(a, ndarray):
         moved = a if a.device == Device() else asarray(a.get())
         return moved.astype(dtype or a.dtype, copy=bool(copy))
+    if isinstance(a, np.ndarray) and a.flags.fnc and order is None:
+        return asarray(a.T, dtype).T
     host = np.array(a, dtype, order="C")
+    if not host.ndim and host == 0:  # CuPy clears the memory, whatever the sign
+        host = np.zeros_like(host)
     result = ndarray(host.shape, host.dtype)
     result.set(host)
     return result

@@ -75,7 +75,7 @@ class Stream:
     @classmethod
     def from_external(cls, obj):
         stream = cls(null=True)
-        stream.ptr, stream.device_id = obj.__cuda_stream__()[1], runtime.getDevice()
+        stream.ptr = obj.__cuda_stream__()[1]  # as in CuPy, its device stays unknown
         return stream
 
     def __cuda_stream__(self):
