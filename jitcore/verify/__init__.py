@@ -2,7 +2,17 @@
 
 from jitcore.verify.check import verify
 from jitcore.verify.latency import Latency, measure_latency
+from jitcore.verify.metrics import Metric, error_between
 from jitcore.verify.result import Verification
 from jitcore.verify.samples import Samples, read_samples
 
-__all__ = ["Latency", "Samples", "Verification", "measure_latency", "read_samples", "verify"]
+__all__ = [
+    "Latency",
+    "Metric",
+    "Samples",
+    "Verification",
+    "error_between",
+    "measure_latency",
+    "read_samples",
+    "verify",
+]

@@ -18,9 +18,26 @@ _TIME = re.compile(r"seq|time|len|frame|step|token|^[tl]$", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Split:
-    batches: list[Feed]
-    first: Feed
+    """A feed of `count` samples, which lie along `axes`. Without axes it cannot be divided."""
+
+    feed: Feed
+    axes: dict[str, int]
     count: int
+    step: int  # samples in a batch
+
+    def part(self, start: int, stop: int) -> Feed:
+        return self.feed | {
+            name: self.feed[name][(slice(None),) * axis + (slice(start, stop),)]
+            for name, axis in self.axes.items()
+        }
+
+    @property
+    def batches(self) -> list[Feed]:
+        return [self.part(i, i + self.step) for i in range(0, self.count, self.step)]
+
+    @property
+    def counts(self) -> list[int]:
+        return [min(self.step, self.count - i) for i in range(0, self.count, self.step)]
 
 
 def names_batch(dim: Dim) -> bool:
@@ -36,14 +53,10 @@ def split(feed: Feed, inputs: list[Input], model: ir.Model) -> Split:
     fed = [spec for spec in inputs if spec.name in feed]
     axes = _named_axes(fed, feed) or _leading_axes(fed, feed, model)
     if not axes:
-        return Split([feed], feed, _fixed_batch(fed))
+        count = _fixed_batch(fed)
+        return Split(feed, {}, count, count)
     count = max(feed[name].shape[axis] for name, axis in axes.items())
     axes = {name: axis for name, axis in axes.items() if feed[name].shape[axis] == count}
-
-    def part(start: int, stop: int) -> Feed:
-        rows = slice(start, stop)
-        return feed | {name: feed[name][(slice(None),) * axes[name] + (rows,)] for name in axes}
-
     table = all(
         all(isinstance(dim, int) for dim in (spec.dims or ())[1:])
         and len(spec.dims or ()) <= 2
@@ -53,7 +66,7 @@ def split(feed: Feed, inputs: list[Input], model: ir.Model) -> Split:
     )
     affordable = _MOST_BYTES * count // max(sum(feed[name].nbytes for name in axes), 1)
     step = max(1, min(_MOST_ROWS if table else _MOST_SAMPLES, affordable))
-    return Split([part(i, i + step) for i in range(0, count, step)], part(0, 1), count)
+    return Split(feed, axes, count, step)
 
 
 def _named_axes(fed: list[Input], feed: Feed) -> dict[str, int]:
@@ -95,4 +108,4 @@ def _leading_axes(fed: list[Input], feed: Feed, model: ir.Model) -> dict[str, in
 def _fixed_batch(fed: list[Input]) -> int:
     leads = {spec.dims[0] for spec in fed if spec.dims and len(spec.dims) > 1}
     lead = leads.pop() if len(leads) == 1 else 1
-    return lead if isinstance(lead, int) else 1
+    return max(lead, 1) if isinstance(lead, int) else 1

@@ -14,6 +14,7 @@ from jitcore.verify.flow import Flow
 from jitcore.verify.generate import GIVE_SAMPLES, Search
 from jitcore.verify.interface import Feed, Input, Shapes, counted, feed_text, model_inputs
 from jitcore.verify.judge import MORE_MEMORY, Judge, open_original
+from jitcore.verify.metrics import Meter, Metric
 from jitcore.verify.result import Verification
 from jitcore.verify.samples import Samples
 from jitcore.verify.trial import Trial, Unverifiable, run_trial
@@ -34,6 +35,7 @@ def verify(
     samples: Samples | None,
     lossy: bool,
     input_shapes: Shapes | None = None,
+    metric: Metric = "rel_l2",
 ) -> Verification:
     """Run `candidate` against `original`, whose graph is `model`, one in memory at a time.
 
@@ -42,7 +44,7 @@ def verify(
     """
     if runtime.version() is None:
         return Verification.skipped("onnxruntime is not installed", runtime.INSTALL_REMEDY)
-    job = _Job(Flow(model), model_inputs(model, input_shapes), original, candidate, lossy)
+    job = _Job(Flow(model), model_inputs(model, input_shapes), original, candidate, lossy, metric)
     try:
         if samples is None:
             return job.on_generated()
@@ -61,9 +63,10 @@ class _Job:
         original: bytes | Path,
         candidate: bytes | Path,
         lossy: bool,
+        metric: Metric,
     ) -> None:
         self._flow, self._inputs, self._lossy = flow, inputs, lossy
-        self._original, self._candidate = original, candidate
+        self._original, self._candidate, self._metric = original, candidate, metric
 
     def on_generated(self) -> Verification:
         trials, notes = self._generate()
@@ -74,13 +77,16 @@ class _Job:
         return self._record(judge, "generated", description, notes)
 
     def on_samples(self, samples: Samples) -> Verification:
-        ways = [samples.batches]
+        ways: list[tuple[Sequence[Feed], Sequence[int | None]]] = [
+            (samples.batches, samples.counts)
+        ]
         if len(samples.whole) < len(samples.batches):
-            ways.append(samples.whole)  # what looked like a batch axis may not be one
+            # What looked like a batch axis may not be one.
+            ways.append((samples.whole, [None] * len(samples.whole)))
         refusals = []
-        for feeds in ways:
+        for feeds, counts in ways:
             try:
-                judge = self._in_rounds(feeds)
+                judge = self._in_rounds(feeds, counts)
             except _Refused as refusal:
                 refusals.append(str(refusal))
                 continue
@@ -98,7 +104,8 @@ class _Job:
         )
 
     def _judge(self) -> tuple[Judge, Callable[[Sequence[Trial]], None]]:
-        judge = Judge(self._flow, self._original, self._candidate)
+        meter = Meter(self._metric, every=self._lossy)
+        judge = Judge(self._flow, self._original, self._candidate, meter)
         return judge, judge.lossy if self._lossy else judge.lossless
 
     def _generate(self) -> tuple[list[Trial], list[str]]:
@@ -106,36 +113,38 @@ class _Job:
         search = Search(session, self._inputs, self._flow)
         return search.trials(stress=not self._lossy), search.notes
 
-    def _in_rounds(self, feeds: Sequence[Feed]) -> Judge:
+    def _in_rounds(self, feeds: Sequence[Feed], counts: Sequence[int | None]) -> Judge:
         judge, decide = self._judge()
         pending = deque(
-            (f"batch {i} of the samples" if len(feeds) > 1 else "the samples", feed)
-            for i, feed in enumerate(feeds, 1)
+            (f"batch {i} of the samples" if len(feeds) > 1 else "the samples", feed, count)
+            for i, (feed, count) in enumerate(zip(feeds, counts, strict=True), 1)
         )
         while pending:
             decide(self._next_round(pending))
         return judge
 
-    def _next_round(self, pending: deque[tuple[str, Feed]]) -> list[Trial]:
+    def _next_round(self, pending: deque[tuple[str, Feed, int | None]]) -> list[Trial]:
         session = open_original(self._original, optimize=self._lossy)
         trials, size = [], 0
         while pending and size < _ROUND_BYTES:
-            name, feed = pending.popleft()
+            name, feed, count = pending.popleft()
             try:
-                trials.append(run_trial(session, name, feed, self._flow.random_outputs))
+                trial = run_trial(session, name, feed, self._flow.random_outputs)
             except RunError as error:
                 if str(error) == runtime.OUT_OF_MEMORY:
                     reason = "there is not enough memory to run the original"
                     raise Unverifiable(reason, MORE_MEMORY) from error
                 raise _Refused(f"{name} ({feed_text(feed)}): {error}") from error
-            size += trials[-1].nbytes
+            trials.append(replace(trial, samples=count))
+            size += trial.nbytes
         return trials
 
     def _record(
         self, judge: Judge, inputs: str, description: str, notes: list[str]
     ) -> Verification:
+        meter = judge.meter
         tallies = {
-            v.name or "": judge.tallies[v.name or ""] for v in self._flow.model.graph.outputs
+            v.name or "": meter.tallies[v.name or ""] for v in self._flow.model.graph.outputs
         }
         outputs = {name: tally.to_dict() for name, tally in tallies.items()}
         notes = [*notes, *dict.fromkeys(judge.notes)]
@@ -160,7 +169,10 @@ class _Job:
             verified=True,
             inputs=inputs,
             description=description,
-            rel_l2=_worst(errors["rel_l2"] for errors in outputs.values()),
+            rel_l2=meter.named["rel_l2"],
+            kl=meter.scores.kl if self._lossy else None,
+            top1=meter.scores.top1 if self._lossy else None,
+            error=meter.error,
             max_abs_error=_worst(errors["max_abs_error"] for errors in outputs.values()),
             outputs=outputs,
             notes=tuple(notes),

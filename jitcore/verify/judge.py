@@ -1,17 +1,16 @@
 """Running the result on the original's trials, and deciding whether it may be written."""
 
 import itertools
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-
-import numpy as np
 
 from jitcore.errors import VerificationError
 from jitcore.runtime import OUT_OF_MEMORY, RunError, Session
 from jitcore.verify.flow import Flow
+from jitcore.verify.metrics import Meter
 from jitcore.verify.nudge import nudged_feed, nudged_weights
-from jitcore.verify.outputs import Flat, Tally, padded
+from jitcore.verify.outputs import Flat, Tally, padded, turned_non_finite
 from jitcore.verify.tolerance import Tolerance, Tolerances, fault
 from jitcore.verify.trial import Trial, Unverifiable, answer
 
@@ -39,9 +38,11 @@ class _LostRandomness(VerificationError):
 class Judge:
     """Sums errors over rounds of trials. No session outlives the method that opened it."""
 
-    def __init__(self, flow: Flow, original: bytes | Path, candidate: bytes | Path) -> None:
+    def __init__(
+        self, flow: Flow, original: bytes | Path, candidate: bytes | Path, meter: Meter
+    ) -> None:
         self._flow, self._original, self._candidate = flow, original, candidate
-        self.tallies: dict[str, Tally] = defaultdict(Tally)
+        self.meter = meter
         self.random: Counter[str] = Counter()  # by output: in how many trials
         self.reshaped: Counter[str] = Counter()
         self.notes: list[str] = []
@@ -58,12 +59,10 @@ class Judge:
                         raise _differs(trial, name, f"{want.form} became {got.form}")
                     self.reshaped[name] += 1
                     want, got = padded(want, got)
-                if got.finite_share < 1:
-                    broken = np.isfinite(want.values) & ~np.isfinite(got.values)
-                    if count := np.count_nonzero(broken):
-                        detail = f"{count} of {broken.size} elements turned NaN or infinite"
-                        raise _differs(trial, name, detail)
-                self.tallies[name].add(want, got)
+                if count := turned_non_finite(want, got):
+                    detail = f"{count} of {got.values.size} elements turned NaN or infinite"
+                    raise _differs(trial, name, detail)
+            self.meter.add(trial.expected, outputs, trial.samples, skip=trial.random)
 
     def lossless(self, trials: Sequence[Trial]) -> None:
         """Refuse any difference beyond rounding.
@@ -88,9 +87,10 @@ class Judge:
             self._allow_for_amplified_rounding(doubtful, answers, limits)
         self._blame_optimizations(fast, answers, limits)
         for trial, outputs in answers.items():
-            for name, want in _comparable(trial):
-                if want.form == outputs[name].form:
-                    self.tallies[name].add(want, outputs[name])
+            reshaped = {
+                name for name, want in _comparable(trial) if want.form != outputs[name].form
+            }
+            self.meter.add(trial.expected, outputs, trial.samples, skip=trial.random | reshaped)
 
     def _as_users_run_it(self, trials: Sequence[Trial]) -> tuple[Answers, bool]:
         self.trials += len(trials)

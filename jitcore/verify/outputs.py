@@ -10,7 +10,8 @@ import numpy as np
 
 from jitcore.verify.interface import bracketed, is_float
 
-_CHUNK = 1 << 18
+_CHUNK = 1 << 16
+_TINY = 1e-24  # beside a sum of squares above this, those that underflow float32 do not count
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +21,7 @@ class Flat:
     kind: str  # what no input can change: the element type and the rank
     form: str  # also the sizes and the keys
     values: np.ndarray
+    source: Any = None  # as onnxruntime gave it
 
     @property
     def is_float(self) -> bool:
@@ -45,16 +47,18 @@ def flatten(value: Any) -> Flat:
         values = np.array([value[key] for key in keys])
         # Python's floats hide that onnxruntime's maps hold float32.
         values = values.astype(np.float32) if values.dtype.kind == "f" else values
-        return Flat("map", f"map of {keys}", values)
+        return Flat("map", f"map of {keys}", values, value)
     if isinstance(value, list):
         items = [flatten(item) for item in value]
         forms = [item.form for item in items]
         listed = forms[0] if len(set(forms)) == 1 else ", ".join(forms)
         parts = [item.values.ravel() for item in items] or [np.empty(0, np.float32)]
-        return Flat("sequence", f"sequence of {len(items)} ({listed})", np.concatenate(parts))
+        form = f"sequence of {len(items)} ({listed})"
+        return Flat("sequence", form, np.concatenate(parts), value)
     array = np.asarray(value)
     name = "string" if array.dtype.kind in "OU" else array.dtype.name
-    return Flat(f"{name} of rank {array.ndim}", name + bracketed(array.shape), np.atleast_1d(array))
+    kind, form = f"{name} of rank {array.ndim}", name + bracketed(array.shape)
+    return Flat(kind, form, np.atleast_1d(array), value)
 
 
 def widened(values: np.ndarray) -> np.ndarray:
@@ -77,6 +81,8 @@ def distance(want: Flat, got: Flat) -> np.ndarray:
 
 def padded(want: Flat, got: Flat) -> tuple[Flat, Flat]:
     """Extend both with zeros to one shape, so that what either lacks counts as error in full."""
+    if want.values.shape == got.values.shape:
+        return want, got
     shape = tuple(map(max, want.values.shape, got.values.shape))
 
     def pad(output: Flat) -> Flat:
@@ -85,6 +91,13 @@ def padded(want: Flat, got: Flat) -> tuple[Flat, Flat]:
         return Flat(output.kind, output.form, values)
 
     return pad(want), pad(got)
+
+
+def turned_non_finite(want: Flat, got: Flat) -> int:
+    """Count the elements that were finite and no longer are."""
+    if got.finite_share == 1:
+        return 0
+    return int(np.count_nonzero(np.isfinite(want.values) & ~np.isfinite(got.values)))
 
 
 class Tally:
@@ -111,7 +124,10 @@ class Tally:
         self._measurable = True
         wide = np.complex128 if a.dtype.kind == "c" else np.float64
         for start in range(0, a.size, _CHUNK):
-            x, y = (values[start : start + _CHUNK].astype(wide) for values in (a, b))
+            x, y = (values[start : start + _CHUNK] for values in (a, b))
+            if x.dtype == y.dtype == np.float32 and self._add_quickly(x, y):
+                continue
+            x, y = x.astype(wide), y.astype(wide)
             if not (finite := np.isfinite(x) & np.isfinite(y)).all():
                 x, y = x[finite], y[finite]
             with np.errstate(over="ignore"):
@@ -121,6 +137,20 @@ class Tally:
             self._error_norm = math.hypot(self._error_norm, _norm(gap))
             self._largest = max(self._largest, float(gap.max(initial=0)))
         return self
+
+    def _add_quickly(self, x: np.ndarray, y: np.ndarray) -> bool:
+        """Stay in float32, unless a square overflows or vanishes there, or is not a number."""
+        with np.errstate(all="ignore"):
+            gap = np.abs(x - y)
+            largest = float(gap.max())
+            squares, error = float(np.square(x).sum()), float(np.square(gap, out=gap).sum())
+        if not (_TINY < squares < math.inf and (_TINY < error < math.inf or largest == 0)):
+            return False
+        self.compared += x.size
+        self._norm = math.hypot(self._norm, math.sqrt(squares))
+        self._error_norm = math.hypot(self._error_norm, math.sqrt(error))
+        self._largest = max(self._largest, largest)
+        return True
 
     @property
     def rel_l2(self) -> float | None:

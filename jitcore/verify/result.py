@@ -10,7 +10,8 @@ class Verification:
 
     `inputs` is "data" or "generated". `rel_l2` and `max_abs_error` are the worst over the outputs.
     `outputs` holds both by output name, with `mismatch`, the share of elements that changed in an
-    integer, bool or string output. A figure that does not apply is None.
+    integer, bool or string output. `kl` and `top1` are taken for lossy results. `error` is the
+    value of the chosen metric. A figure that does not apply is None.
     """
 
     verified: bool
@@ -22,6 +23,9 @@ class Verification:
     reason: str | None = None
     remedy: str | None = None
     notes: tuple[str, ...] = ()
+    kl: float | None = None
+    top1: float | None = None
+    error: float | None = None
 
     @classmethod
     def skipped(cls, reason: str, remedy: str | None = None) -> "Verification":

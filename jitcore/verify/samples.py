@@ -3,7 +3,7 @@
 import os
 import zipfile
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,10 @@ import numpy as np
 import onnx_ir as ir
 
 from jitcore.errors import InvalidType, InvalidValue
-from jitcore.verify.batches import split
+from jitcore.verify.batches import Split, split
 from jitcore.verify.interface import Feed, Input, Shapes, bracketed, is_float, model_inputs
+
+_HELD_OUT = 3 / 8
 
 _HOW_TO_SAVE = "save samples with numpy.savez(path, input_name=array, ...)"
 _READ_ERRORS = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error)
@@ -26,11 +28,44 @@ class Samples:
     batches: tuple[Feed, ...]  # what to run: modest batches, where it is safe to split
     whole: tuple[Feed, ...]  # the same, split only where the model's fixed axes demand it
     first: Feed  # one sample, where it is safe to split
-    count: int
+    counts: tuple[int, ...]  # the samples in each batch
+    fixed: Shapes
+
+    @property
+    def count(self) -> int:
+        return sum(self.counts)
 
     def with_shapes(self, model: ir.Model, input_shapes: Shapes) -> "Samples":
         """Return these samples for a model whose axes have been fixed."""
         return _fit(self.whole, model, input_shapes) if input_shapes else self
+
+    def split(self, model: ir.Model) -> tuple["Samples", "Samples"] | None:
+        """Return samples to calibrate on, and the last three eighths to hold out.
+
+        A feed that cannot be divided goes to one side whole. None if it is the only one.
+        """
+        splits = _splits(self.whole, model, self.fixed)
+        aim = self.count - max(1, int(self.count * _HELD_OUT))
+        cuts = [cut for cut in _cuts(splits) if 0 < cut < self.count]
+        if not cuts:
+            return None
+        cut = min(cuts, key=lambda cut: abs(cut - aim))
+        return self._range(model, splits, 0, cut), self._range(model, splits, cut, self.count)
+
+    def head(self, model: ir.Model, count: int) -> "Samples":
+        """Return the first `count` samples: at least one, and the rest of an indivisible feed."""
+        if count >= self.count:
+            return self
+        splits = _splits(self.whole, model, self.fixed)
+        return self._range(model, splits, 0, next(cut for cut in _cuts(splits) if cut >= count))
+
+    def _range(self, model: ir.Model, splits: list[Split], start: int, stop: int) -> "Samples":
+        feeds, offset = [], 0
+        for each in splits:
+            if start < offset + each.count and offset < stop:
+                feeds.append(each.part(max(start - offset, 0), stop - offset))
+            offset += each.count
+        return _batched(feeds, model, self.fixed)
 
 
 def read_samples(
@@ -119,9 +154,27 @@ def _fit(given: Sequence[Mapping[str, Any]], model: ir.Model, fixed: Shapes) -> 
     values = [value for feed in whole for value in feed.values()]
     if values and all(isinstance(value, np.ndarray) and not value.size for value in values):
         raise InvalidValue("the samples are empty; give at least one")
-    splits = [split(feed, inputs, model) for feed in whole]
-    batches = tuple(batch for part in splits for batch in part.batches)
-    return Samples(batches, tuple(whole), splits[0].first, sum(part.count for part in splits))
+    return _batched(whole, model, fixed)
+
+
+def _batched(whole: Sequence[Feed], model: ir.Model, fixed: Shapes) -> Samples:
+    splits = _splits(whole, model, fixed)
+    batches = tuple(batch for each in splits for batch in each.batches)
+    counts = tuple(count for each in splits for count in each.counts)
+    return Samples(batches, tuple(whole), splits[0].part(0, 1), counts, fixed)
+
+
+def _splits(whole: Sequence[Feed], model: ir.Model, fixed: Shapes) -> list[Split]:
+    inputs = model_inputs(model, fixed)
+    return [split(feed, inputs, model) for feed in whole]
+
+
+def _cuts(splits: list[Split]) -> Iterator[int]:
+    """Yield the numbers of samples after which they can be divided, in rising order."""
+    offset = 0
+    for each in splits:
+        yield from range(offset + (1 if each.axes else each.count), offset + each.count + 1)
+        offset += each.count
 
 
 def _feeds(item: Mapping[str, Any], inputs: list[Input]) -> list[Feed]:

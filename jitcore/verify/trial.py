@@ -29,6 +29,7 @@ class Trial:
     expected: dict[str, Flat]
     random: frozenset[str]  # the outputs that changed between runs
     clearly_random: frozenset[str]
+    samples: int | None = None  # in the feed, where that is known
 
     @property
     def label(self) -> str:

@@ -130,3 +130,44 @@ def test_large_sets_are_split_along_the_batch_wherever_it_is():
 )
 def test_an_axis_that_is_no_batch_stays_whole(inputs, outputs, data):
     assert len(read(data, inputs, outputs).batches) == 1
+
+
+def divisible(data, inputs="float[batch,3] x"):
+    model = ir.from_proto(build(f"({inputs}) => (float[?,?] y) {{ y = Identity(x) }}"))
+    return read_samples(data, model), model
+
+
+def joined(samples, axis=0):
+    return np.concatenate([feed["x"] for feed in samples.batches], axis)
+
+
+@pytest.mark.parametrize(("count", "kept"), [(2, 1), (3, 2), (8, 5), (16, 10), (21, 14)])
+@pytest.mark.parametrize("inputs", ["float[batch,3] x", "float[1,3] x"])
+def test_the_last_three_eighths_are_held_out(inputs, count, kept):
+    x = rand(count, 3)
+    for data in ({"x": x}, [{"x": x[:1]}, {"x": x[1:]}]):
+        samples, model = divisible(data, inputs)
+        calibration, held_out = samples.split(model)
+        assert (calibration.count, held_out.count) == (kept, count - kept)
+        np.testing.assert_array_equal(joined(calibration), x[:kept])
+        np.testing.assert_array_equal(joined(held_out), x[kept:])
+        np.testing.assert_array_equal(joined(samples.head(model, 2)), x[:2])
+        assert samples.head(model, 99).count == count
+
+
+def test_division_follows_the_batch_axis_and_keeps_shared_inputs():
+    x = rand(5, 8, 2)
+    samples, model = divisible({"x": x, "s": rand(8)}, "float[T,batch,2] x, float[8] s")
+    _, held_out = samples.split(model)
+    assert shapes(held_out) == [{"x": (5, 3, 2), "s": (8,)}]
+    np.testing.assert_array_equal(joined(held_out, 1), x[:, 5:])
+
+
+def test_fixed_batches_are_never_cut():
+    samples, model = divisible({"x": rand(16, 3)})
+    fixed = samples.with_shapes(model, {"x": (4, 3)})
+    assert [part.counts for part in fixed.split(model)] == [(4, 4), (4, 4)]
+    assert fixed.head(model, 5).counts == (4, 4)
+    for data, inputs in [(rand(1, 3), "float[batch,3] x"), (rand(4, 3), "float[4,3] x")]:
+        samples, model = divisible({"x": data}, inputs)
+        assert samples.split(model) is None
