@@ -1,11 +1,9 @@
 """Reading the user's samples, and fitting them to a model's inputs."""
 
 import os
-import zipfile
-import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,12 +11,10 @@ import onnx_ir as ir
 
 from jitcore.errors import InvalidType, InvalidValue
 from jitcore.verify.batches import Split, split
+from jitcore.verify.files import read_path, require_inputs
 from jitcore.verify.interface import Feed, Input, Shapes, bracketed, is_float, model_inputs
 
 _HELD_OUT = 3 / 8
-
-_HOW_TO_SAVE = "save samples with numpy.savez(path, input_name=array, ...)"
-_READ_ERRORS = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error)
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +33,8 @@ class Samples:
 
     def with_shapes(self, model: ir.Model, input_shapes: Shapes) -> "Samples":
         """Return these samples for a model whose axes have been fixed."""
-        return _fit(self.whole, model, input_shapes) if input_shapes else self
+        given = {f"sample {number}": feed for number, feed in enumerate(self.whole, 1)}
+        return _fit(given, model, input_shapes) if input_shapes else self
 
     def split(self, model: ir.Model) -> tuple["Samples", "Samples"] | None:
         """Return samples to calibrate on, and the last three eighths to hold out.
@@ -71,84 +68,52 @@ class Samples:
 def read_samples(
     data: str | os.PathLike[str] | Mapping[str, Any] | Iterable[Mapping[str, Any]], model: ir.Model
 ) -> Samples:
-    """Read an .npz or .npy file, a dict of arrays or an iterable of dicts, for this model."""
-    given: list[Any]
+    """Read a file, a folder, a dict of arrays or an iterable of dicts, for this model."""
+    inputs = model_inputs(model)
     if isinstance(data, str | os.PathLike):
-        given = [_read_file(Path(data), model_inputs(model))]
-    elif isinstance(data, Mapping):
-        given = [data]
-    else:
-        given = list(data) if isinstance(data, Iterable) and not hasattr(data, "shape") else [data]
-    for item in given:
+        return _fit(read_path(data, inputs), model, {})
+    many = isinstance(data, Iterable) and not (isinstance(data, Mapping) or hasattr(data, "shape"))
+    return _fit(_collect(data if many else [data], inputs), model, {})
+
+
+def _collect(items: Iterable[Any], inputs: list[Input]) -> dict[str, Mapping[str, Any]]:
+    given: dict[str, Mapping[str, Any]] = {}
+    names = {spec.name for spec in inputs}
+    for number, item in enumerate(items, 1):
         if not isinstance(item, Mapping):
             raise InvalidType(
                 "samples must be a path, a dict of arrays by input name, or an iterable of such "
                 f"dicts; got {type(item).__name__}"
             )
+        if not isinstance(items, Sequence):  # a loader may refill one buffer for every batch
+            item = {key: _snapshot(item[key]) if key in names else None for key in item}
+        given[f"sample {number}"] = item
     if not given:
         raise InvalidValue("the samples are empty; give at least one dict of arrays")
-    return _fit(given, model, {})
+    return given
 
 
-def _read_file(path: Path, inputs: list[Input]) -> Feed:
-    try:
-        with path.open("rb") as file:
-            magic = file.read(6)
-    except OSError as error:
-        raise InvalidValue(
-            f"cannot read the samples {path}: {error.strerror}; give an .npz or .npy file"
-        ) from error
-    if magic == b"\x93NUMPY":
-        required = [spec.name for spec in inputs if spec.required]
-        if len(required) != 1:
-            raise InvalidValue(
-                f"{path} holds one array, but the model's inputs are {required}; {_HOW_TO_SAVE}"
-            )
-        try:
-            return {required[0]: np.load(path, allow_pickle=False)}
-        except _READ_ERRORS as error:
-            raise _unreadable(str(path), error) from error
-    if not magic.startswith(b"PK"):
-        raise InvalidValue(f"{path} is not an .npz or .npy file; {_HOW_TO_SAVE}")
-    place = str(path)
-    try:
-        with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
-            _require(inputs, archive.files, f"{path} has")
-            feed = {}
-            for name in (spec.name for spec in inputs if spec.name in archive.files):
-                place = f"{name!r} in {path}"
-                feed[name] = archive[name]
-            return feed
-    except InvalidValue:
-        raise
-    except _READ_ERRORS as error:
-        raise _unreadable(place, error) from error
+def _snapshot(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_snapshot(item) for item in value]
+    if hasattr(value, "__array__"):
+        with suppress(ValueError, TypeError, RuntimeError):  # reported when it is converted
+            return np.asarray(value).copy()
+    return value
 
 
-def _unreadable(place: str, error: Exception) -> InvalidValue:
-    if "allow_pickle" in str(error):
-        return InvalidValue(
-            f"{place} holds pickled objects, which are never loaded; save it as one array of "
-            "numbers or of str, with rows padded to one length"
-        )
-    return InvalidValue(f"{place} is damaged or cut off ({error}); {_HOW_TO_SAVE}")
-
-
-def _require(inputs: list[Input], keys: Iterable[Any], holder: str) -> None:
-    keys = list(keys)
-    if missing := [spec.name for spec in inputs if spec.required and spec.name not in keys]:
-        raise InvalidValue(
-            f"{holder} no array for the model's input {', '.join(map(repr, missing))} "
-            f"(found {keys[:10]}); give each array the name of its input"
-        )
-
-
-def _fit(given: Sequence[Mapping[str, Any]], model: ir.Model, fixed: Shapes) -> Samples:
+def _fit(given: Mapping[str, Mapping[str, Any]], model: ir.Model, fixed: Shapes) -> Samples:
+    """Check and convert feeds, which are keyed by what an error calls them."""
     inputs = model_inputs(model, fixed)
     whole = []
-    for number, item in enumerate(given, 1):
-        _require(inputs, item, f"sample {number} has" if len(given) > 1 else "the samples have")
-        whole += _feeds(item, [spec for spec in inputs if item.get(spec.name) is not None])
+    for place, item in given.items():
+        require_inputs(inputs, item, f"{place} has" if len(given) > 1 else "the samples have")
+        try:
+            whole += _feeds(item, [spec for spec in inputs if item.get(spec.name) is not None])
+        except InvalidValue as error:
+            if len(given) == 1:
+                raise
+            raise InvalidValue(f"in {place}, {error}") from error
         if unset := [spec.name for spec in inputs if spec.required and item[spec.name] is None]:
             raise InvalidValue(f"the sample for {unset[0]!r} is None; give an array")
     values = [value for feed in whole for value in feed.values()]

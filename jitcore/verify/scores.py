@@ -21,6 +21,7 @@ _CACHE_RANK = 4  # batch, heads, positions, head size
 # The quick form floors shifted logits, which keeps exp() clear of slow subnormals. That is
 # harmless as long as no logit moved by more than the limit.
 _FLOOR, _MOVE_LIMIT = -70.0, 20.0
+_NEEDS_EXPM1 = 2e-4  # exp() - 1 is far quicker, and off by about 1e-7
 
 
 @dataclass
@@ -149,10 +150,13 @@ def _divergence(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         mass = p.sum(axis=1)
         d = b - a
         d -= (np.einsum("ij,ij->i", p, d) / mass)[:, np.newaxis]
-        excess = np.expm1(d)
+        excess = np.exp(d)
+        excess -= 1
         excess -= d
-        excess *= p
-        result: np.ndarray = np.log1p(excess.sum(axis=1) / mass, dtype=np.float64)
+        mean = np.einsum("ij,ij->i", p, excess) / mass
+        if (mean < _NEEDS_EXPM1).any():
+            mean = np.einsum("ij,ij->i", p, np.expm1(d) - d) / mass
+        result: np.ndarray = np.log1p(mean, dtype=np.float64)
         if (far := ~(np.abs(d, out=d).max(axis=1) < _MOVE_LIMIT)).any():
             log_p, log_q = _log_softmax(a[far]), _log_softmax(b[far])
             terms = np.where(np.exp(log_p) > 0, np.exp(log_p) * (log_p - log_q), 0)

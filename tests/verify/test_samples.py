@@ -171,3 +171,13 @@ def test_fixed_batches_are_never_cut():
     for data, inputs in [(rand(1, 3), "float[batch,3] x"), (rand(4, 3), "float[4,3] x")]:
         samples, model = divisible({"x": data}, inputs)
         assert samples.split(model) is None
+
+
+def test_a_generator_may_refill_one_buffer():
+    def loader():
+        batch = {"x": np.empty((1, 3), np.float32)}
+        for row in rand(4, 3):
+            batch["x"][:] = row
+            yield batch
+
+    np.testing.assert_array_equal(joined(read(loader())), rand(4, 3))
