@@ -11,7 +11,7 @@ import json
 import sys
 from collections.abc import Sequence
 
-from bench import machine, render
+from bench import machine, render, tools
 from bench.harness import Skip
 from bench.results import Entry, Result, Row
 
@@ -22,6 +22,7 @@ SUITES = {
     "images": "to_float, from one small image to a batch of full HD frames",
     "transfer": "upload and prefetch, beside seven ways to put a batch on the GPU",
     "models": "the mobile preset and lossless cleaning, on real models",
+    "compression": "error budgets, 4-bit weights and quantized activations, on real models",
 }
 
 
@@ -29,6 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Measure the chosen rows, print them, and return the exit code."""
     parser = _parser()
     options = parser.parse_args(arguments)
+    tools.run_peers = not options.no_peers
     rows: list[tuple[str, Row]] = [
         (suite, row)
         for suite in ([options.suite] if options.suite else SUITES)
@@ -72,7 +74,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m bench",
         description=__doc__,
-        epilog="suites:\n" + "\n".join(f"  {name:10}{text}" for name, text in SUITES.items()),
+        epilog="suites:\n" + "\n".join(f"  {name:13}{text}" for name, text in SUITES.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument(
@@ -84,6 +86,9 @@ def _parser() -> argparse.ArgumentParser:
         default=[],
         metavar="TEXT",
         help="run the rows whose name contains TEXT; repeat it to narrow the choice",
+    )
+    parser.add_argument(
+        "--no-peers", action="store_true", help="skip the other ONNX tools, which can take minutes"
     )
     parser.add_argument("--json", action="store_true", help="print JSON, and the tables on stderr")
     return parser

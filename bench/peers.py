@@ -1,9 +1,11 @@
-"""Other ONNX tools at their defaults, as commands: `python bench/peers.py TOOL MODEL OUT`.
+"""Other ONNX tools as commands: `python bench/peers.py TOOL MODEL OUT ...`.
 
 Each imports only what it needs, since the whole process is measured.
 """
 
 import sys
+from collections.abc import Callable
+from typing import Any
 
 
 def slim(source: str, target: str) -> None:
@@ -46,7 +48,64 @@ def dynamic(source: str, target: str) -> None:
     quantize_dynamic(source, target, per_channel=True)
 
 
-TOOLS = {tool.__name__: tool for tool in (slim, simplify, script, basic, dynamic)}
+def static(source: str, target: str, calibration: str) -> None:
+    """onnxruntime's static quantizer after its preprocessing, with uint8 activations."""
+    from types import SimpleNamespace
+
+    from onnxruntime.quantization import QuantType, quant_pre_process, quantize_static
+
+    feeds = iter(_samples(calibration))
+    reader = SimpleNamespace(get_next=lambda: next(feeds, None))
+    prepared = f"{target}.prepared.onnx"
+    quant_pre_process(source, prepared)
+    quantize_static(prepared, target, reader, per_channel=True, activation_type=QuantType.QUInt8)
+
+
+def four_bit(source: str, target: str) -> None:
+    """onnxruntime's 4-bit quantizer in blocks of 32, for tables too.
+
+    The model is cleaned first, or it would miss weights that are read through a Transpose.
+    """
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    prepared = f"{target}.prepared.onnx"
+    basic(source, prepared)
+    quantizer = MatMulNBitsQuantizer(
+        prepared, block_size=32, is_symmetric=True, op_types_to_quantize=("MatMul", "Gather")
+    )
+    quantizer.process()
+    quantizer.model.save_model_to_file(target)
+
+
+def recommend(source: str, target: str, calibration: str, budget: str) -> None:
+    """onnxsim's search for a scheme within a budget of relative L2 error."""
+    import onnx
+    import onnxsim
+
+    found = onnxsim.recommend_quantization(
+        onnx.load(source), float(budget), calibration_data=_samples(calibration)
+    )
+    onnx.save(found.quantized_model, target)
+
+
+def _samples(path: str) -> list[dict[str, Any]]:
+    import numpy as np
+
+    with np.load(path) as archive:
+        return [dict(archive)]
+
+
+_ALL: tuple[Callable[..., None], ...] = (
+    slim,
+    simplify,
+    script,
+    basic,
+    dynamic,
+    static,
+    four_bit,
+    recommend,
+)
+TOOLS = {tool.__name__: tool for tool in _ALL}
 
 if __name__ == "__main__":
     TOOLS[sys.argv[1]](*sys.argv[2:])

@@ -32,6 +32,8 @@ COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
     "nodes": ("nodes", "{:,.0f}".format),
     "bytes": ("file", _megabytes),
     "rel_l2": ("rel L2", "{:.2g}".format),
+    "kl": ("KL", "{:.2g}".format),
+    "top1": ("top-1 changed", "{:.1%}".format),
     "process_seconds": ("process", duration),
     "peak_bytes": ("peak", _megabytes),
     "seconds": ("median", duration),

@@ -28,6 +28,8 @@ PROCESS_RUNS = 3
 PROCESS_BUDGET_SECONDS = 15  # a tool that has taken this long is not run again
 LATENCY_ROUNDS = 15
 
+run_peers = True  # --no-peers clears it
+
 
 @dataclass(frozen=True)
 class Tool:
@@ -44,10 +46,10 @@ def ours(*options: str, name: str = SUBJECT) -> Tool:
     return Tool(name, "jitcore", lambda source, target: [*start, source, "-o", target, *options])
 
 
-def peer(name: str, needs: str, function: Callable[[str, str], None]) -> Tool:
-    """A function of bench/peers.py."""
+def peer(name: str, needs: str, function: Callable[..., None], *arguments: str) -> Tool:
+    """A function of bench/peers.py, and what it takes after the two files."""
     start = [sys.executable, "-P", peers.__file__, function.__name__]
-    return Tool(name, needs, lambda source, target: [*start, source, target])
+    return Tool(name, needs, lambda source, target: [*start, source, target, *arguments])
 
 
 def compare(
@@ -57,16 +59,19 @@ def compare(
     *,
     tolerance: float | None,
     goals: Sequence[Goal] = (),
+    logits: bool = False,
+    once: bool = False,
 ) -> Result:
     """Run the tools on a model, and measure their results beside it.
 
     The error is taken on all of `feed` and must be within `tolerance`, where there is one. The
-    latency is that of its first sample.
+    latency is that of its first sample. `logits` says that the first output holds them, and `once`
+    that no tool is run again for a steadier time.
     """
     require("onnxruntime")
     entries = {name: Entry(name) for name in (ORIGINAL, *(tool.name for tool in tools))}
     with tempfile.TemporaryDirectory(prefix="jitcore-bench-") as scratch:
-        written = _write(source, tools, entries, Path(scratch))
+        written = _write(source, tools, entries, Path(scratch), 1 if once else PROCESS_RUNS)
         sessions = {ORIGINAL: session(source)}
         expected = sessions[ORIGINAL].run(None, feed)
         entries[ORIGINAL].figures |= _sizes(source)
@@ -75,7 +80,8 @@ def compare(
             try:
                 entry.figures |= _sizes(path)
                 candidate = session(path)
-                error = rel_l2(expected, candidate.run(None, feed))
+                actual = candidate.run(None, feed)
+                error = rel_l2(expected, actual)
             except Exception as fault:  # onnxruntime's errors share no narrower base
                 entry.failed = f"its result does not run: {' '.join(str(fault).split())[:300]}"
                 continue
@@ -83,6 +89,8 @@ def compare(
                 entry.failed = "its outputs have another shape, or are not finite"
                 continue
             entry.figures["rel_l2"] = error
+            if logits:
+                entry.figures |= logit_errors(expected[0], actual[0])
             entry.agrees = None if tolerance is None else error <= tolerance
             sessions[name] = candidate
         contenders = [
@@ -115,6 +123,20 @@ def rel_l2(expected: Outputs, actual: Outputs) -> float:
     return float(np.max(errors))
 
 
+def logit_errors(expected: NDArray[Any], actual: NDArray[Any]) -> dict[str, float]:
+    """The mean KL(expected || actual) over positions, and the share whose best class changed."""
+
+    def log_softmax(row: NDArray[Any]) -> NDArray[np.float64]:
+        shifted = row.astype(np.float64) - row.max()
+        return shifted - math.log(np.exp(shifted).sum())
+
+    rows = (map(log_softmax, both.reshape(-1, both.shape[-1])) for both in (expected, actual))
+    return {
+        "kl": statistics.fmean((np.exp(p) * (p - q)).sum() for p, q in zip(*rows, strict=True)),
+        "top1": float(np.mean(expected.argmax(-1) != actual.argmax(-1))),
+    }
+
+
 def count_nodes(graph: onnx.GraphProto) -> int:
     """Nodes, those of subgraphs included and Constant not counted."""
     return sum(
@@ -141,12 +163,12 @@ def _inference(loaded: Any, feed: Feed) -> Call:
 
 
 def _write(
-    source: Path, tools: Sequence[Tool], entries: dict[str, Entry], scratch: Path
+    source: Path, tools: Sequence[Tool], entries: dict[str, Entry], scratch: Path, repeats: int
 ) -> dict[str, Path]:
     """Run the tools in turns, record their costs, and return the files of those that worked."""
     targets = {tool.name: scratch / str(i) / "model.onnx" for i, tool in enumerate(tools)}
     runs: dict[str, list[tuple[float, int]]] = {tool.name: [] for tool in tools}
-    for _ in range(PROCESS_RUNS):
+    for _ in range(repeats):
         for tool in tools:
             spent = sum(seconds for seconds, _ in runs[tool.name])
             if tool.name not in targets or spent > PROCESS_BUDGET_SECONDS:
@@ -155,6 +177,8 @@ def _write(
             shutil.rmtree(target.parent, ignore_errors=True)
             target.parent.mkdir()
             try:
+                if not run_peers and tool.needs != "jitcore":
+                    raise Skip("--no-peers")
                 require(tool.needs)
                 runs[tool.name].append(process.measure(tool.command(str(source), str(target))))
             except Skip as reason:

@@ -279,14 +279,19 @@ def model(name: str) -> Path:
 
 def inputs(name: str, split: Split) -> Feed:
     """A batch of real inputs for the model, built if need be."""
+    with np.load(inputs_file(name, split)) as archive:
+        return dict(archive)
+
+
+def inputs_file(name: str, split: Split) -> Path:
+    """The .npz file of those inputs, built if need be."""
     path = root() / name / f"{split}.npz"
     if not path.exists():
         recipe = RECIPES[name]
         arrays: dict[str, Any] = recipe.inputs(recipe.repo, SPLITS.index(split))
         with _completed(path) as partial:
             np.savez_compressed(partial, **arrays)
-    with np.load(path) as archive:
-        return dict(archive)
+    return path
 
 
 def first_sample(feed: Feed) -> Feed:

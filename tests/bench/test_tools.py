@@ -4,8 +4,8 @@ import numpy as np
 import onnx
 import pytest
 
-from bench import process
-from bench.tools import Tool, compare, count_nodes, rel_l2
+from bench import process, tools
+from bench.tools import Tool, compare, count_nodes, logit_errors, rel_l2
 from tests.traps.kit import CASES, build, f32, rand
 
 COPY = "import shutil, sys; shutil.copyfile(*sys.argv[1:])"
@@ -26,7 +26,7 @@ def test_tools_are_measured_on_what_they_write(tmp_path, hurried):
 
     (tmp_path / "garbage").write_text("no model")
     source = saved("source", "a = MatMul(x, w) y = Identity(a)", save_as_external_data=True)
-    tools = [
+    writers = [
         writing(saved("clean", "y = MatMul(x, w)")),
         writing(saved("wrong", "a = MatMul(x, w) y = Mul(a, k)")),
         writing(saved("wide", "y = Concat<axis = 1>(x, x)")),
@@ -34,7 +34,7 @@ def test_tools_are_measured_on_what_they_write(tmp_path, hurried):
         Tool("crash", "onnx", lambda *_: python("raise SystemExit('out of luck')")),
         Tool("absent", "no_such_peer", lambda *_: python("")),
     ]
-    result = compare(source, {"x": rand(3, 64)}, tools, tolerance=1e-4)
+    result = compare(source, {"x": rand(3, 64)}, writers, tolerance=1e-4)
     original, clean, wrong, wide, garbage, crash, absent = result.entries
 
     assert original.figures["bytes"] == source.stat().st_size + 64 * 64 * 4
@@ -47,6 +47,21 @@ def test_tools_are_measured_on_what_they_write(tmp_path, hurried):
     assert "does not run" in garbage.failed
     assert crash.failed == "exit code 1: out of luck"
     assert absent.skipped == "no_such_peer is not installed"
+
+
+def test_peers_can_be_left_out_and_logits_scored(tmp_path, hurried, monkeypatch):
+    monkeypatch.setattr(tools, "run_peers", False)
+    onnx.save(build("(float[N,4] x) => (float[N,4] y) { y = Neg(x) }"), tmp_path / "source")
+    both = [Tool(name, name, lambda *files: python(COPY, *files)) for name in ("jitcore", "onnx")]
+    result = compare(tmp_path / "source", {"x": rand(3, 4)}, both, tolerance=None, logits=True)
+    _, ours, peer = result.entries
+    assert (ours.figures["kl"], ours.figures["top1"], peer.skipped) == (0, 0, "--no-peers")
+
+
+def test_logits_are_scored_by_position():
+    errors = logit_errors(np.log([[[0.6, 0.4], [0.9, 0.1]]]), np.log([[[2, 8], [9, 1]]]))
+    kl = 0.6 * np.log(0.6 / 0.2) + 0.4 * np.log(0.4 / 0.8)
+    assert errors == pytest.approx({"kl": kl / 2, "top1": 0.5})
 
 
 def test_peak_memory_is_the_commands_own():
