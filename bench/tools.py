@@ -127,7 +127,7 @@ def logit_errors(expected: NDArray[Any], actual: NDArray[Any]) -> dict[str, floa
     """The mean KL(expected || actual) over positions, and the share whose best class changed."""
 
     def log_softmax(row: NDArray[Any]) -> NDArray[np.float64]:
-        shifted = row.astype(np.float64) - row.max()
+        shifted: NDArray[np.float64] = row.astype(np.float64) - row.max()
         return shifted - math.log(np.exp(shifted).sum())
 
     rows = (map(log_softmax, both.reshape(-1, both.shape[-1])) for both in (expected, actual))

@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from jitcore.errors import InvalidValue
 from jitcore.verify.outputs import Flat, Tally, flatten, padded, turned_non_finite
 from jitcore.verify.scores import Scores
@@ -79,11 +81,11 @@ def error_between(
     off the outputs' first axis.
     """
     meter = Meter(metric, every=False)
-    for want, have, count in zip(wanted, got, counts or [None] * len(wanted), strict=True):
+    for i, (want, have) in enumerate(zip(wanted, got, strict=True)):
         expected, actual = _flat(want), _flat(have)
         if any(_broken(output, actual.get(name)) for name, output in expected.items()):
             return math.inf
-        meter.add(expected, actual, count, tally=metric == "rel_l2")
+        meter.add(expected, actual, counts[i] if counts else None, tally=metric == "rel_l2")
     if meter.error is None:
         raise _does_not_apply(metric, [_flat(want) for want in wanted])
     return meter.error
@@ -99,7 +101,7 @@ def _broken(want: Flat, got: Flat | None) -> bool:
 
 def _leading_size(outputs: Mapping[str, Flat]) -> int:
     sources = (output.source for output in outputs.values())
-    sizes = (len(each) for each in sources if isinstance(each, list) or getattr(each, "ndim", 0))
+    sizes = (len(each) for each in sources if isinstance(each, list) or np.ndim(each))
     return max(1, min(sizes, default=1))
 
 

@@ -3,14 +3,17 @@
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 
 from jitcore.verify.interface import is_float
 from jitcore.verify.outputs import Flat, padded, widened
+
+_finfo: Callable[..., Any] = ml_dtypes.finfo
 
 _CHUNK = 1 << 16  # the temporaries stay in the cache
 
@@ -66,7 +69,7 @@ class Scores:
         return _worst(self._top1)
 
     def _add_scores(self, name: str, want: np.ndarray, got: np.ndarray) -> None:
-        floor = ml_dtypes.finfo(want.dtype).smallest_subnormal if _sum_to_one(want) else None
+        floor = _finfo(want.dtype).smallest_subnormal if _sum_to_one(want) else None
         lacking = _lacking(want, got, axes=want.ndim - 1).ravel()
         if want.shape != got.shape:
             want, got = (each.values for each in padded(Flat("", "", want), Flat("", "", got)))
@@ -124,7 +127,7 @@ def _chunks(table: np.ndarray) -> Iterator[slice]:
 
 def _sum_to_one(values: np.ndarray) -> bool:
     """Tell probabilities from logits. Log-probabilities need no telling: softmax restores them."""
-    slack = max(1e-3, 8 * float(ml_dtypes.finfo(values.dtype).eps))
+    slack = max(1e-3, 8 * float(_finfo(values.dtype).eps))
     table, found = values.reshape(-1, values.shape[-1]), False
     for rows in _chunks(table):
         chunk = widened(table[rows])
@@ -161,7 +164,7 @@ def _divergence(a: np.ndarray, b: np.ndarray) -> np.ndarray:
             log_p, log_q = _log_softmax(a[far]), _log_softmax(b[far])
             terms = np.where(np.exp(log_p) > 0, np.exp(log_p) * (log_p - log_q), 0)
             result[far] = np.nan_to_num(terms.sum(axis=1), nan=np.inf, posinf=np.inf)
-    return np.maximum(result, 0, out=result)
+    return result.clip(min=0)
 
 
 def _log_softmax(logits: np.ndarray) -> np.ndarray:
