@@ -197,6 +197,15 @@ class TestInSimulation:
         with pytest.raises(JitcoreError, match="cannot allocate 9,437,184 bytes"):
             device_copy(np.ones(9 * MB, np.uint8))
 
+    def test_a_block_that_dies_in_a_cycle_is_still_memory(self, simulated):
+        pool = DevicePool()
+        cycle = [pool.empty(MB, np.uint8)]
+        cycle.append(cycle)
+        del cycle
+        gc.collect()
+        assert machine.find(address(pool.empty(MB, np.uint8))) is not None
+        assert pool.stats().hits == 1
+
     def test_each_device_has_its_own_blocks(self, simulated):
         pool = DevicePool()
         with simulated.cuda.Device(1):

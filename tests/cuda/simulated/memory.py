@@ -26,6 +26,7 @@ class Memory:
 
 
 _lent = {}  # how many bytes of each pooled block its array covers, by address
+_pooled = set()  # roots: a collection would otherwise free a block's memory as it is returned
 
 
 class UnownedMemory:
@@ -52,6 +53,7 @@ class _PooledMemory:
         self.ptr, self.size, self.device_id = memory.ptr, memory.size, memory.device_id
         self._memory, self._queue, self._free = memory, queue, free
         _lent[self.ptr] = self.size
+        _pooled.add(memory)
         block = host_bytes(self.ptr, self.size)
         machine.submit(queue, lambda: block.fill(SENTINEL))
 
@@ -67,6 +69,7 @@ class _PooledMemory:
 
         machine.submit(self._queue, check)
         self._free.append(self._memory)
+        _pooled.remove(self._memory)
 
 
 class MemoryPool:
