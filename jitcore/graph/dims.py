@@ -52,6 +52,8 @@ class Expr:
     def __add__(self, other: Dim) -> Dim:
         total = Counter(self.terms)
         total.update(_terms(other))
+        if len(total) > _MAX_FACTORS:
+            raise OverflowError("a dimension is too intricate to follow")
         return _from_terms(total)
 
     def __mul__(self, other: Dim) -> Dim:
@@ -145,6 +147,8 @@ def broadcast(a: Dim, b: Dim) -> Dim:
     if isinstance(a, int) or isinstance(b, int):
         return a if isinstance(a, int) else b
     members = _members(a, "broadcast") | _members(b, "broadcast")
+    if len(members) > _MAX_FACTORS:
+        members = frozenset((a, b))  # nested, or a long chain would take quadratic time
     members = frozenset(dim for dim in members if not _is_capped_copy(dim, members))
     return next(iter(members)) if len(members) == 1 else symbol("broadcast", members)
 

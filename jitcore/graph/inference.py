@@ -5,6 +5,7 @@ Annotations on inner values are often stale, so no shape is ever read from one.
 
 from collections.abc import Iterator
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx import helper
@@ -14,7 +15,15 @@ from jitcore.graph.contents import content_of
 from jitcore.graph.dims import Dim
 from jitcore.graph.evaluate import may_fold
 from jitcore.graph.facts import MAX_CONTENT, Fact, fact_of_tensor
-from jitcore.graph.nodes import attribute, axis_name, is_op, reads, subgraphs_of, tensor_of
+from jitcore.graph.nodes import (
+    attribute,
+    axis_name,
+    constant,
+    is_op,
+    reads,
+    subgraphs_of,
+    tensor_of,
+)
 from jitcore.graph.operators import schema
 from jitcore.graph.shapes import SHAPE_RULES, Call, element_type
 
@@ -82,8 +91,15 @@ class Inference:
             results = subgraphs_of(node)[0].outputs[is_op(node, "Loop") :]
             types = dict(zip(node.outputs, map(_dtype, results), strict=False))
             facts = [Fact(types.get(value)) for value in node.outputs]
-        elif subgraphs_of(node) or (is_op(node, "MaxPool") and "ceil_mode" in node.attributes):
+        elif is_op(node, "MaxPool"):
+            pooled = _by_rule(call)
+            facts = [pooled, Fact(ir.DataType.INT64, pooled.shape)]
+        elif subgraphs_of(node):
             facts = [Fact()] * len(node.outputs)
+        elif _is_disputed(call):
+            (found,) = self._by_onnx(call)
+            sizes = None if found.rank is None else tuple(map(call.unknown, range(found.rank)))
+            facts = [Fact(found.dtype, sizes)]
         else:
             facts = self._by_onnx(call)
         # Runtimes check an annotation's element type, so that much of it can be believed.
@@ -166,6 +182,28 @@ def _stretches_to_sizes(call: Call) -> bool:
     return (
         bool(call.fact(3).elements) and policy == "stretch" and "axes" not in call.node.attributes
     )
+
+
+def _is_disputed(call: Call) -> bool:
+    """Whether onnx may infer other sizes than onnxruntime computes."""
+    node = call.node
+    if is_op(node, "ConvTranspose"):
+        is_same = attribute(node, "auto_pad", "NOTSET").startswith("SAME")
+        return bool(is_same and any(attribute(node, "output_padding", ())))
+    if not is_op(node, "Resize", "Upsample"):
+        return False
+    if attribute(node, "keep_aspect_ratio_policy", "stretch") != "stretch":
+        return True
+    given = (
+        constant(node.inputs[min(2, len(node.inputs) - 1)]) if call.has(1) or call.has(2) else None
+    )
+    scales = np.array(attribute(node, "scales", ()) if given is None else given, np.float32)
+    sizes = np.array(
+        [size for size in call.fact(0).shape or () if isinstance(size, int)], np.float32
+    )
+    # 10 * 0.7 is 7 in onnxruntime's float32, and just under 7 in onnx's float64.
+    narrow, wide = np.outer(sizes, scales), np.outer(sizes.astype(np.float64), scales)
+    return not np.array_equal(np.floor(narrow), np.floor(wide))
 
 
 def _extended_cache(call: Call, index: int) -> Fact:

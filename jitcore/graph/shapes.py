@@ -209,7 +209,10 @@ def _concat(call: Call) -> list[Dim]:
     # onnxruntime skips empty parts, whatever their other axes are.
     columns = list(zip(*([s for s in shapes if 0 not in s] or shapes), strict=True))
     result = [next((d for d in column if isinstance(d, int)), column[0]) for column in columns]
-    result[joined] = sum(shape[joined] for shape in shapes)
+    try:
+        result[joined] = sum(shape[joined] for shape in shapes)
+    except OverflowError:
+        result[joined] = call.unknown(joined)
     return result
 
 
@@ -296,6 +299,24 @@ def _matmul(call: Call) -> Shape:
     a, b = call.shape(0), call.shape(1)
     columns = b[-1:] if len(b) > 1 else ()
     return (*dims.broadcast_shapes(a[:-2], b[:-2]), *a[-2:-1], *columns)
+
+
+@_shape_of("Einsum")
+def _einsum(call: Call) -> list[Dim]:
+    """onnx takes each letter's size from the first operand, though that may be a broadcast 1."""
+    terms, arrow, result = attribute(call.node, "equation").replace(" ", "").partition("->")
+    terms, result = terms.replace("...", "."), result.replace("...", ".")
+    if not arrow:
+        result = "." + "".join(sorted(c for c in terms if c.isalpha() and terms.count(c) == 1))
+    sizes: dict[str, Shape] = {}
+    for index, term in enumerate(terms.split(",")):
+        rest = call.shape(index)
+        dotted = len(rest) - len(term) + 1
+        for label in term:
+            count = dotted if label == "." else 1
+            sizes[label] = dims.broadcast_shapes(sizes.get(label, ()), rest[:count])
+            rest = rest[count:]
+    return [size for label in result for size in sizes.get(label, ())]
 
 
 @_shape_of("Conv", "AveragePool", "LpPool", "MaxPool")

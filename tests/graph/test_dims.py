@@ -28,3 +28,11 @@ def test_broadcasting_two_symbols_is_neither_of_them():
     assert dims.broadcast(dims.smaller(n, m), n) != n
     with pytest.raises(ValueError, match="cannot broadcast"):
         dims.broadcast(2, 3)
+
+
+def test_a_long_chain_of_broadcasts_keeps_no_long_list():
+    size = n
+    for index in range(1000):
+        size, before = dims.broadcast(size, dims.symbol("named", index)), size
+        assert size != before
+        assert len(dims._members(size, "broadcast")) < 100

@@ -9,7 +9,7 @@ __all__ = ["DEAD_CODE", "FOLDING", "FUSION", "LAYOUT"]
 # Of two rules for one operator, the one that is registered first is tried first.
 _TOPICS = """
     folding shape_chains noops duplicates activations norms attention rotary affine products
-    padding reshapes slices arithmetic transposes regions
+    padding reshapes slices gathers arithmetic transposes regions
 """
 for _topic in _TOPICS.split():
     importlib.import_module(f"{__name__}.{_topic}")

@@ -56,8 +56,10 @@ def _layer_of(node: ir.Node, g: Editor, bias: ir.Value | None = None) -> _Layer 
             return _Layer(node, weight, bias, 2, shape[1 - attribute(node, "transB", 0)], 1)
         case "MatMul" if len(shape) == 2:
             return _Layer(node, weight, bias, rank or 1, shape[1], (rank or 1) - 1)
-        case "BatchNormalization" if rank and _infers(node) and len(shape) == 1:
-            return _Layer(node, weight, bias, rank, shape[0], 1)
+        case "BatchNormalization" if rank and rank > 1 and _infers(node) and len(shape) == 1:
+            # Its parameters may have a narrower type than its input.
+            is_as_wide = tensor.dtype == g.fact(node.inputs[0]).dtype
+            return _Layer(node, weight, bias, rank, shape[0], 1) if is_as_wide else None
     return None
 
 

@@ -91,7 +91,7 @@ def _unscaled(value: ir.Value, g: Editor) -> tuple[ir.Value, float]:
 
 
 def _mask_suits(node: ir.Node, inner: ir.Value, scores: Shape, g: Editor) -> bool:
-    """A mask must not enlarge the scores. On the last axis it cannot, or the product would fail."""
+    """A mask must not enlarge the scores. The last axis is the caller's to check."""
     for value in node.inputs:
         shape = g.fact(value).shape
         if value is not inner and (shape is None or len(shape) > 4):
@@ -150,6 +150,8 @@ def attention(node: ir.Node, g: Editor) -> Replacement:
     shapes = [g.fact(item).shape or () for item in (found.query, found.key, value)]
     if any(len(shape) != 4 or shape[:2] != shapes[0][:2] for shape in shapes):
         return None
+    if shapes[1][3] == 1 != shapes[2][2]:
+        return None  # a mask spreads the one key's score over all the values
     if not all(_mask_suits(mask, inner, shapes[0][:3], g) for mask, inner in found.masks):
         return None
     if not g.offers("Attention", 23):
@@ -200,7 +202,7 @@ def key_value_cache(node: ir.Node, g: Editor) -> Replacement:
         return None
     for join in joins:
         is_cache = len(join.inputs) == 2 and axis_of(join, g) == 2 and join.graph is node.graph
-        if not is_cache or list(join.outputs[0].consumers()) != [node]:
+        if not is_cache or len(join.outputs[0].uses()) != 1:
             return None
     (past_key, key), (past_value, value) = (join.inputs for join in joins)
     lengths = [(g.fact(item).shape or ())[2:3] for item in (key, value)]

@@ -153,13 +153,23 @@ def _merge_nodes(graph: ir.Graph, seen: dict[Hashable, ir.Node], g: Editor) -> i
         if twin is None or twin.graph is None:
             seen[key] = node
             own.append(key)
-        elif not is_op(node, "Identity"):  # one that carries an output's name would come back
+        elif _can_go(node, twin, g):
             g.move_to(node)
             g.replace(node, twin.outputs)
             merged += 1
     for key in own:
         seen.pop(key, None)
     return merged
+
+
+def _can_go(node: ir.Node, twin: ir.Node, g: Editor) -> bool:
+    """An output's name may need an Identity to carry it, and only tensors are sure to have one."""
+    if is_op(node, "Identity"):
+        return False  # it would come back
+    return all(
+        g.can_bypass(old, new) or (g.opset > 0 and g.fact(old).dtype is not None)
+        for old, new in zip(node.outputs, twin.outputs, strict=False)
+    )
 
 
 def _key(node: ir.Node, g: Editor) -> Hashable:

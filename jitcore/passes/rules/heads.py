@@ -8,6 +8,7 @@ from jitcore.graph.nodes import operand, produced_by
 from jitcore.passes.rules.match import axis_of, permutation
 
 SWAP_HEADS = [0, 2, 1, 3]
+_MAX_STEPS = 8
 
 
 def unsplit(value: ir.Value | None, g: Editor) -> tuple[ir.Value, int] | None:
@@ -23,7 +24,7 @@ def unsplit(value: ir.Value | None, g: Editor) -> tuple[ir.Value, int] | None:
     return None
 
 
-def size_of(value: ir.Value, axis: int, g: Editor) -> ir.Value:
+def size_of(value: ir.Value, axis: int, g: Editor, steps: int = _MAX_STEPS) -> ir.Value:
     """Build one of the value's dimensions as a vector.
 
     It is read from as far upstream as it can be, so that no Shape keeps the value itself alive.
@@ -35,9 +36,12 @@ def size_of(value: ir.Value, axis: int, g: Editor) -> ir.Value:
     for given in g.model.graph.inputs[:64]:
         if size in (sizes := g.fact(given).shape or ()):
             return g.op("Shape", given, start=sizes.index(size), end=sizes.index(size) + 1)
-    maker = produced_by(value, "Concat", "Expand", "Reshape", "Transpose", "Unsqueeze")
+    movers = ("Concat", "Expand", "Reshape", "Transpose", "Unsqueeze")
+    maker = produced_by(value, *movers) if steps else None
     if maker and maker.op_type == "Concat" and axis_of(maker, g) == axis and len(maker.inputs) == 2:
-        return g.op("Add", *(size_of(operand(maker, index), axis, g) for index in (0, 1)))
+        return g.op(
+            "Add", *(size_of(operand(maker, index), axis, g, steps - 1) for index in (0, 1))
+        )
     if maker and size in (sizes := g.fact(maker.inputs[0]).shape or ()):
-        return size_of(operand(maker, 0), sizes.index(size), g)
+        return size_of(operand(maker, 0), sizes.index(size), g, steps - 1)
     return g.op("Shape", value, start=axis, end=axis + 1)

@@ -6,6 +6,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from jitcore.graph.editor import Editor
@@ -100,6 +101,8 @@ def rebuild(node: ir.Node, data: Sequence[ir.Value], perm: Sequence[int], g: Edi
             v if a is None or a.size != len(perm) else a[list(perm)]
             for v, a in zip(rest, lists, strict=True)
         ]
+    elif node.op_type == "Slice" and rest and g.fact(rest[0]).dtype == ir.DataType.INT32:
+        rest[2:3] = [np.array(settings.pop("axes"), np.int32)]  # all lists have one type
     elif node.op_type == "Pad":
         rest = [None, optional(node, 2)]
     return g.like(node, *data, *rest, **settings)

@@ -85,6 +85,21 @@ def unsqueeze_chain(node: ir.Node, g: Editor) -> Replacement:
     return g.op("Unsqueeze", first.inputs[0], axes=sorted(outer + [kept[axis] for axis in inner]))
 
 
+@FUSION.on("Squeeze")
+def unit_axes_around_transpose(node: ir.Node, g: Editor) -> Replacement:
+    """Axes that are added before a Transpose, and removed after it."""
+    middle = exclusively_from(node.inputs[0], "Transpose")
+    first = middle and produced_by(middle.inputs[0], "Unsqueeze")
+    if middle is None or first is None or not (perm := permutation(middle, g)):
+        return None
+    added = {axis % len(perm) for axis in integers(first, 1, "axes", g) or ()}
+    removed = {perm[axis] for axis in integers(node, 1, "axes", g) or ()}
+    if not added or added != removed:
+        return None
+    kept = [axis for axis in perm if axis not in added]
+    return transposed(operand(first, 0), [sorted(kept).index(axis) for axis in kept], g)
+
+
 @DEAD_CODE.on("Reshape")
 def reshapes_around_transpose(node: ir.Node, g: Editor) -> Replacement:
     """Merging the leading axes, moving only later ones, and splitting them again."""

@@ -41,7 +41,7 @@ def _halves_are_equal(value: ir.Value, g: Editor) -> bool:
         if (table := constant(value)) is not None:
             first, second = np.split(table, 2, axis)
             return np.array_equal(first, second)
-        if node is None or node.domain or not shape:
+        if node is None or node.domain or not node.inputs or not shape:
             return False
         source, rank = g.fact(node.inputs[0]).shape or (), len(shape)
         if is_op(node, "Concat"):

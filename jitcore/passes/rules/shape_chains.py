@@ -146,6 +146,8 @@ def item_of_known_split(node: ir.Node, g: Editor) -> Replacement:
     index, shape = g.fact(node.inputs[1]).integers, g.fact(split.inputs[0] if split else None).shape
     if split is None or index is None or not shape or len(split.inputs) < 2:
         return None
+    if not attribute(split, "keepdims", 1):
+        return None  # ONNX ignores it beside given sizes, and onnxruntime does not
     axis, given = attribute(split, "axis", 0), g.fact(split.inputs[1])
     sizes, length = given.integers, shape[axis]
     if sizes and given.rank == 0 and sizes[0] > 0 and isinstance(length, int):

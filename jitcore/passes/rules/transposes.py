@@ -11,8 +11,12 @@ from jitcore.passes.rules.sets import LAYOUT
 
 @LAYOUT.on("Transpose")
 def identity_transpose(node: ir.Node, g: Editor) -> Replacement:
-    perm = permutation(node, g)
-    return node.inputs[0] if perm is not None and perm == sorted(perm) else None
+    """Every axis stays, or only axes of 1 trade places."""
+    perm, shape = permutation(node, g), g.fact(node.inputs[0]).shape or ()
+    if perm is None:
+        return None
+    moved = [axis for place, axis in enumerate(perm) if axis != place]
+    return node.inputs[0] if all(shape[axis : axis + 1] == (1,) for axis in moved) else None
 
 
 @LAYOUT.on("Transpose")

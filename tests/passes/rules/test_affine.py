@@ -1,3 +1,5 @@
+import numpy as np
+
 from tests.passes.rules.cases import fires, misses, suite
 from tests.traps.kit import bn
 
@@ -62,6 +64,17 @@ CASES = [
         left="Conv",
     ),
     misses("factor_into_later_layer", IMAGE, "a = Mul(x, #R(4)) y = Conv(a, #R(2,4,3,3))"),
+    misses(
+        "constant_into_layer",
+        "x[N]",
+        "a = BatchNormalization(x, #[2.0], #[1.0], #[0.5], #[2.0]) y = Mul(a, #3.0)",
+    ),
+    misses(
+        "constant_into_layer",
+        "x[N,2]",
+        "a = BatchNormalization(x, s, s, #[0.5, 1.0], #[2.0, 1.0]) y = Mul(a, #3.1234)",
+        s=np.float16([1.1, 2.3]),
+    ),
 ]
 
 test_rule = suite(CASES)

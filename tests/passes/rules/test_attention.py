@@ -66,6 +66,13 @@ CASES = [
     misses(
         "merged_heads", MERGED, split("q") + split("k") + split("v", "[0, 1, 2, 3]") + MERGE, 23
     ),
+    misses("key_value_cache", CACHE, JOIN + "y = Attention(y2, y2, y3)", 23),
+    misses(
+        "attention",
+        "q[N,2,S,4] k[N,2,4,1] v[N,2,6,3] m[S,6]",
+        "s = MatMul(q, k) a = Add(s, m) w = Softmax(a) y = MatMul(w, v)",
+        23,
+    ),
 ]
 
 test_rule = suite(CASES)

@@ -1,5 +1,9 @@
+import numpy as np
+
+import jitcore
+from tests.graphs import run
 from tests.passes.rules.cases import fires, misses, suite
-from tests.traps.kit import rand
+from tests.traps.kit import build, rand
 
 W = rand(40, 24)
 BRANCHES = """y = If(c) <then_branch = t () => (float[] a) { p = Sin(x) a = Abs(p) },
@@ -49,3 +53,14 @@ CASES = [
 ]
 
 test_rule = suite(CASES)
+
+
+def test_equal_sequences_that_are_outputs_both_stay():
+    """Identity takes sequences only since opset 14, and never a sequence of maps."""
+    outputs = "seq(float[2]) y, seq(float[2]) z"
+    body = "y = SequenceConstruct(x) z = SequenceConstruct(x)"
+    result = jitcore.optimize(
+        build(f"(float[2] x) => ({outputs}) {{ {body} }}", 11, 8), verify=False
+    )
+    x = np.float32([1, 2])
+    np.testing.assert_array_equal(run(result.model, {"x": x}), [[x], [x]])

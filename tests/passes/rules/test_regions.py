@@ -1,3 +1,5 @@
+import numpy as np
+
 from tests.passes.rules.cases import fires, misses, suite
 
 RULE = "transposes_through_region"
@@ -56,6 +58,11 @@ CASES = [
     misses(RULE, X, around("b = CumSum(a, #1)")),
     misses(RULE, X, around("b = com.microsoft.Gelu(a)")),
     misses(RULE, X, f"a = {TO_LAST}(x) y = Relu(a)"),
+    fires(RULE, X, around("b = Slice(a, s, e, s)"), left="Slice", s=np.int32([1]), e=np.int32([3])),
+    fires(
+        RULE, X, around("b = Slice(a, s, e)"), left="Slice", s=np.int32([0, 1]), e=np.int32([3, 3])
+    ),
+    fires(RULE, X, around("m = ReduceMax(a, #[0, 1, 2, 3]) b = Div(a, m)"), left="ReduceMax Div"),
 ]
 
 test_rule = suite(CASES)

@@ -63,6 +63,17 @@ CASES = [
         "x[2,3,4]",
         "a = Reshape(x, #[6, 4]) b = Gemm(a, #R(4,3), #R(6,3)) y = Reshape(b, #[2, 3, 3])",
     ),
+    fires(
+        "unit_axes_around_transpose",
+        "x[N,S,4]",
+        "a = Unsqueeze(x, #[-3]) b = Transpose(a) y = Squeeze(b, #[-2])",
+        left="Transpose",
+    ),
+    misses(
+        "unit_axes_around_transpose",
+        "x[1,S,4]",
+        "a = Unsqueeze(x, #[2]) b = Transpose(a) y = Squeeze(b, #[3])",
+    ),
 ]
 
 test_rule = suite(CASES)

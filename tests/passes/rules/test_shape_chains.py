@@ -81,6 +81,11 @@ CASES = [
         "x[N]",
         "s = SequenceConstruct(x, x) y = ConcatFromSequence<axis = 0, new_axis = 1>(s)",
     ),
+    misses(
+        "item_of_known_split",
+        "x[3,4]",
+        "s = SplitToSequence<keepdims = 0>(x, #1) a = SequenceAt(s, #1) y = Shape(a)",
+    ),
 ]
 
 test_rule = suite(CASES)
