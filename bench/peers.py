@@ -57,35 +57,54 @@ def static(source: str, target: str, calibration: str) -> None:
     feeds = iter(_samples(calibration))
     reader = SimpleNamespace(get_next=lambda: next(feeds, None))
     prepared = f"{target}.prepared.onnx"
-    quant_pre_process(source, prepared)
+    # Scales per channel need opset 13, and symbolic shape inference fails on many exports.
+    quant_pre_process(_load(source, opset=13), prepared, skip_symbolic_shape=True)
     quantize_static(prepared, target, reader, per_channel=True, activation_type=QuantType.QUInt8)
 
 
 def four_bit(source: str, target: str) -> None:
     """onnxruntime's 4-bit quantizer in blocks of 32, for tables too.
 
-    The model is cleaned first, or it would miss weights that are read through a Transpose.
+    The model is cleaned first, or it would miss weights that are read through a Transpose. It is
+    also converted to opset 21, which the quantizer would declare without converting the nodes.
     """
     from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
     prepared = f"{target}.prepared.onnx"
     basic(source, prepared)
+    model = _load(prepared, opset=21)
     quantizer = MatMulNBitsQuantizer(
-        prepared, block_size=32, is_symmetric=True, op_types_to_quantize=("MatMul", "Gather")
+        model, block_size=32, is_symmetric=True, op_types_to_quantize=("MatMul", "Gather")
     )
     quantizer.process()
     quantizer.model.save_model_to_file(target)
 
 
 def recommend(source: str, target: str, calibration: str, budget: str) -> None:
-    """onnxsim's search for a scheme within a budget of relative L2 error."""
+    """onnxsim's search for a scheme within a budget of relative L2 error.
+
+    Most of its schemes apply only to a simplified model of a recent opset.
+    """
     import onnx
     import onnxsim
 
+    model, _ = onnxsim.simplify(_load(source, opset=21))
     found = onnxsim.recommend_quantization(
-        onnx.load(source), float(budget), calibration_data=_samples(calibration)
+        model, float(budget), calibration_data=_samples(calibration)
     )
-    onnx.save(found.quantized_model, target)
+    # It leaves the float weights that it replaced in the model.
+    onnx.save(onnxsim.simplify(found.quantized_model, skip_constant_folding=True)[0], target)
+
+
+def _load(path: str, *, opset: int) -> Any:
+    """The model, at `opset` or a later one."""
+    import onnx
+    import onnx.version_converter
+
+    model = onnx.load(path)
+    if max(each.version for each in model.opset_import if not each.domain) >= opset:
+        return model
+    return onnx.version_converter.convert_version(model, opset)
 
 
 def _samples(path: str) -> list[dict[str, Any]]:
