@@ -61,9 +61,10 @@ class _Region:
         pending: list[ir.Node | None] = [seed]
         while pending:
             node = pending.pop()
-            if node not in order or node in self._data or self._rank_of(node) != self._rank:
+            if node not in order or node in self._data:
                 continue
-            if data := [operand(node, index) for index in data_inputs(node, g)]:
+            data = [operand(node, index) for index in data_inputs(node, g)]
+            if data and self._rank_of(node) == self._rank:
                 self._data[node] = data
                 pending += [value.producer() for value in data if self._is_full(value)]
                 pending += [

@@ -18,12 +18,14 @@ from jitcore.passes.rules.padding import spread_pads
 _ELEMENTWISE = ARITHMETIC | COMPARISONS | {"Where"}
 _ONE_OPERAND = (UNARY - {"Identity"}) | {"Cast", "Clip", "IsInf", "IsNaN"}
 _AXIS_DEFAULTS = {"Concat": 0, "Split": 0, "ArgMax": 0, "ArgMin": 0, **dict.fromkeys(SOFTMAXES, -1)}
+_MOVABLE = {*_ELEMENTWISE, *_ONE_OPERAND, *_AXIS_DEFAULTS, *REDUCTIONS}
+_MOVABLE |= {"Pad", "Resize", "Slice", "Tile"}
 
 
 def data_inputs(node: ir.Node, g: Editor) -> range:
     """The inputs that change their layout with the node. Empty if it cannot change."""
-    rank = g.fact(node.inputs[0]).rank if node.inputs else None
-    if node.domain or rank is None:
+    # The operator is asked first: facts from far downstream are lost again with every change.
+    if node.domain or node.op_type not in _MOVABLE or (rank := g.fact(node.inputs[0]).rank) is None:
         return range(0)
     if node.op_type in _ELEMENTWISE or node.op_type == "Concat":
         facts, rank = [g.fact(value) for value in node.inputs], g.fact(node.outputs[0]).rank

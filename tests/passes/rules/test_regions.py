@@ -1,6 +1,9 @@
 import numpy as np
 
+import jitcore
+from jitcore.graph.inference import Inference
 from tests.passes.rules.cases import fires, misses, suite
+from tests.traps.kit import build
 
 RULE = "transposes_through_region"
 TO_LAST, TO_FIRST = "Transpose<perm = [0, 2, 3, 1]>", "Transpose<perm = [0, 3, 1, 2]>"
@@ -66,3 +69,25 @@ CASES = [
 ]
 
 test_rule = suite(CASES)
+
+
+def test_a_reader_of_every_region_does_not_make_the_work_quadratic(monkeypatch):
+    inferred, infer = [], Inference._of_outputs
+    monkeypatch.setattr(
+        Inference, "_of_outputs", lambda *given: inferred.append(1) or infer(*given)
+    )
+    counts = []
+    for layers in (10, 40):
+        steps = (
+            f"a{i} = Transpose(x{i}) b{i} = Sin(a{i}) "
+            f"c{i} = Transpose(b{i}) x{i + 1} = Trilu(c{i}) "
+            for i in range(layers)
+        )
+        taps = ", ".join(f"b{i}" for i in range(layers))
+        body = "".join(steps) + f"s = SequenceConstruct({taps}) y = SequenceAt(s, i)"
+        inferred.clear()
+        jitcore.optimize(
+            build(f"(float[3,3] x0, int64 i) => (float[3,3] y) {{ {body} }}", 18, 10), verify=False
+        )
+        counts.append(len(inferred))
+    assert counts[1] < 5 * counts[0]
