@@ -187,6 +187,8 @@ def _stretches_to_sizes(call: Call) -> bool:
 def _is_disputed(call: Call) -> bool:
     """Whether onnx may infer other sizes than onnxruntime computes."""
     node = call.node
+    if is_op(node, "NonZero"):
+        return call.fact(0).rank == 0
     if is_op(node, "ConvTranspose"):
         is_same = attribute(node, "auto_pad", "NOTSET").startswith("SAME")
         return bool(is_same and any(attribute(node, "output_padding", ())))

@@ -334,8 +334,9 @@ def _window(call: Call) -> list[Dim]:
         span -= (kernel[axis] - 1) * dilation + 1
         if mode.startswith("SAME"):
             span = source[axis + 2] - 1
-        # Runtimes disagree on the last window under ceil_mode, and on dilated SAME padding.
+        # Runtimes disagree on the last window under ceil_mode, and on unusual auto_pad.
         disputed = mode.startswith("SAME") and dilation > 1 and not is_conv
+        disputed |= mode == "VALID" and any(pads)
         ragged = attribute(node, "ceil_mode", 0) and dims.exact_quotient(span, stride) is None
         if disputed or ragged or (isinstance(span, int) and span < 0):
             result.append(call.unknown(axis + 2))

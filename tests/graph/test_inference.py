@@ -6,6 +6,7 @@ RULE, IMAGE = "known_elements", "x[1,2,10,20]"
 SHAPE = " y = Shape(c)"
 SAME = 'auto_pad = "SAME_UPPER"'
 STRIDED = f"{SAME}, strides = [2, 2]"
+VALID = 'auto_pad = "VALID", pads = [1, 1, 1, 1]'
 
 
 def einsum(equation):
@@ -31,6 +32,14 @@ CASES = [
         RULE,
         IMAGE,
         f"c, y2 = MaxPool<{SAME}, kernel_shape = [2, 2], dilations = [2, 2]>(x)" + SHAPE,
+    ),
+    misses(RULE, "x[]", "c = NonZero(x) s = Shape(c) y = Gather(s, #0)"),
+    misses(RULE, IMAGE, f"c = MaxPool<{VALID}, kernel_shape = [2, 2]>(x)" + SHAPE),
+    misses(
+        "pad_into_window",
+        IMAGE,
+        f"p = Pad(x, #[0, 0, 1, 0, 0, 0, 1, 0], #-inf) "
+        f"y = MaxPool<{VALID}, kernel_shape = [3, 3]>(p)",
     ),
 ]
 

@@ -30,9 +30,9 @@ def pad_into_window(node: ir.Node, g: Editor) -> Replacement:
     fill = attribute(pad, "value", 0) if given is None else scalar(given)
     if amounts is None or min(amounts) < 0 or any(amounts[:2] + amounts[rank : rank + 2]):
         return None
-    if attribute(node, "auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
+    own, mode = attribute(node, "pads", [0] * 2 * (rank - 2)), attribute(node, "auto_pad", "NOTSET")
+    if mode != "NOTSET" and (mode != "VALID" or any(own)):
         return None
-    own = attribute(node, "pads", [0] * 2 * (rank - 2))
     pads = [a + b for a, b in zip(amounts[2:rank] + amounts[rank + 2 :], own, strict=True)]
     changes = {"pads": pads, "auto_pad": None}
     if node.op_type == "Conv":
