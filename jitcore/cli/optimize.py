@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 import jitcore
+from jitcore.cli.progress import progress_bar
 from jitcore.cli.terminal import errors_as_exit_codes, show_lines, show_pairs
 from jitcore.config import Config, layered, read_settings
 from jitcore.errors import InvalidValue
@@ -60,7 +61,16 @@ def optimize(
     exclude: Annotated[
         list[str] | None, _option(_WEIGHTS, "GLOB", "Keep these tensors or nodes in float.")
     ] = None,
-    data: Annotated[Path | None, _option(_CHECK, "SAMPLES", "Real inputs, as .npz.")] = None,
+    max_error: Annotated[
+        str | None, _option(_WEIGHTS, "E", "Find the smallest model within this error, such as 5%.")
+    ] = None,
+    metric: Annotated[str | None, _option(_WEIGHTS, "NAME", "rel_l2, kl or top1.")] = None,
+    activations: Annotated[
+        str | None, _option(_WEIGHTS, "KIND", "Run layers on integers: dynamic or static.")
+    ] = None,
+    data: Annotated[
+        Path | None, _option(_CHECK, "SAMPLES", "Real inputs: .npz, .npy or a folder.")
+    ] = None,
     no_verify: Annotated[
         bool, _option(_CHECK, None, "Do not run the result against the original.", "--no-verify")
     ] = False,
@@ -82,6 +92,9 @@ def optimize(
             "block_size": block_size,
             "integer_matmul": integer_matmul,
             "exclude": exclude,
+            "max_error": max_error,
+            "metric": metric,
+            "activations": activations,
         }
         settings = layered(
             {} if preset is None else {"preset": preset},
@@ -89,15 +102,17 @@ def optimize(
             {name: value for name, value in flags.items() if value is not None},
         )
         _check_destinations(output, report, model, [data, config])
-        result = jitcore.optimize(
-            model,
-            output,
-            config=Config(**settings),
-            data=data,
-            verify=not no_verify,
-            benchmark=benchmark,
-            external_data=external_data or None,
-        )
+        with progress_bar() as progress:
+            result = jitcore.optimize(
+                model,
+                output,
+                config=Config(**settings),
+                data=data,
+                verify=not no_verify,
+                benchmark=benchmark,
+                external_data=external_data or None,
+                progress=progress,
+            )
         show_pairs([("Wrote", str(output)), *headlines(result.report)])
         show_lines(["", *pass_table(result.report.passes)])
         if report is not None:

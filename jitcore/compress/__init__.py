@@ -2,7 +2,6 @@
 
 from jitcore.compress.graphs import compress_weights
 from jitcore.compress.mappings import compress_mapping
-from jitcore.compress.planning import Planner
 from jitcore.compress.scheme import TensorReport
 
-__all__ = ["Planner", "TensorReport", "compress_mapping", "compress_weights"]
+__all__ = ["TensorReport", "compress_mapping", "compress_weights"]

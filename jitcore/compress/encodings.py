@@ -11,13 +11,23 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from jitcore.compress.activations import Grid, integer_conv, integer_product
 from jitcore.compress.scheme import Scheme
 from jitcore.compress.weights import Layout, Reader
 from jitcore.graph.editor import MAX_GROWTH, Editor
-from jitcore.graph.nodes import Array, operand
-from jitcore.quant import QuantizedTensor
+from jitcore.graph.nodes import Array, is_op, operand
 
 FLOAT = ir.DataType.FLOAT
+
+
+@dataclass(frozen=True)
+class Rounded:
+    """Codes of [inputs, channels], scales of [blocks, channels], and their relative error."""
+
+    codes: Array
+    scales: Array
+    error: float
+    calibrated: bool
 
 
 @dataclass(frozen=True)
@@ -28,6 +38,7 @@ class Plan:
     tensor: ir.TensorProtocol
     layout: Layout
     scheme: Scheme
+    readers: tuple[Reader, ...]
     product: Reader | None
     lookups: tuple[Reader, ...]
     others: bool
@@ -35,7 +46,7 @@ class Plan:
     @property
     def by_columns(self) -> bool:
         """Whether each channel is stored as a column, as a matrix product reads it."""
-        if self.lookups:
+        if self.lookups or (self.product and is_op(self.product.node, "Conv")):
             return False
         return self.product is not None or self.layout.perm == [1, 0]
 
@@ -57,12 +68,18 @@ class Plan:
 class Encoder:
     """Stores one weight's codes and scales, and points its readers at their decoders."""
 
-    def __init__(self, plan: Plan, rounded: QuantizedTensor, editor: Editor) -> None:
-        self._plan, self._g = plan, editor
+    def __init__(self, plan: Plan, rounded: Rounded, editor: Editor, grid: Grid | None) -> None:
+        self._plan, self._g, self._grid = plan, editor, grid
         self._shape = tuple(plan.tensor.shape.numpy())
-        codes, scales = rounded.codes(), rounded.scale
-        if not (plan.product or plan.by_columns) and plan.scheme.granularity == "channel":
-            scales = scales.reshape(-1, 1)
+        codes, scales = rounded.codes, rounded.scales
+        if not plan.by_columns:
+            codes, scales = codes.T, scales.T
+        if plan.scheme.granularity == "tensor":
+            scales = scales[:1, :1].reshape(())
+        elif plan.scheme.granularity == "channel" and (plan.product or plan.by_columns):
+            scales = scales.reshape(-1)
+        if not plan.in_pairs:
+            codes = codes.astype(plan.scheme.format, order="C", copy=False)
         self._keeps_shape = self._can_keep_shape()
         if self._keeps_shape:
             count = len(plan.layout.channels)
@@ -83,8 +100,14 @@ class Encoder:
         """`anchor` is a node that runs before every reader, in a graph that they all can see."""
         plan, g, name = self._plan, self._g, self._plan.value.name
         g.move_to(anchor)
+        if self._grid is not None and is_op(anchor, "Conv"):
+            codes = g.constant(self._stored_codes.reshape(self._shape), f"{name}_codes")
+            g.replace(anchor, [integer_conv(anchor, codes, self._stored_scales, self._grid, g)])
+            return
         self._codes = g.constant(self._stored_codes, f"{name}_codes")
         self._scales = g.constant(self._stored_scales, f"{name}_scales")
+        if self._stored_scales.dtype != np.float32:
+            self._scales = g.op("Cast", self._scales, to=FLOAT)
         table = self._codes
         if plan.lookups and plan.scheme.format == "int4" and not plan.in_pairs:
             table = g.op("Cast", table, to=ir.DataType.INT8)
@@ -107,6 +130,9 @@ class Encoder:
             # A runtime fuses only codes that it can have to itself. It transposes them at load.
             codes = g.op("Transpose", codes, perm=[1, 0])
             scales = g.op("Transpose", scales, perm=[1, 0]) if scheme.block_size else scales
+        if scheme.activations:
+            g.replace(node, [integer_product(node, codes, scales, self._grid, g)])
+            return
         axis = {"tensor": None, "channel": 1, "block": 0}[scheme.granularity]
         weight = g.op("DequantizeLinear", codes, scales, axis=axis, block_size=scheme.block_size)
         g.replace(node, g.like(node, node.inputs[0], weight, *node.inputs[2:], transB=None).outputs)
@@ -160,7 +186,7 @@ class Encoder:
         return g.op("Gather", scales, blocks, axis=axis)
 
     def _in_own_type(self, value: ir.Value) -> ir.Value:
-        # Scales are float32 in every model: a float16 one would underflow on small weights.
+        # Decoding is in float32 in every model: in float16 a small weight's scale would underflow.
         dtype = self._plan.tensor.dtype
         return value if dtype == FLOAT else self._g.op("Cast", value, to=dtype)
 
@@ -168,7 +194,7 @@ class Encoder:
 def _pair_up(codes: Array) -> Array:
     """Put the left half of each row in the low nibbles and the right half in the high ones."""
     half = math.ceil(codes.shape[1] / 2)
-    nibbles = (codes.astype(np.int8) + 8).view(np.uint8)
+    nibbles = (codes.astype(np.int8, order="C") + 8).view(np.uint8)
     pairs = nibbles[:, :half].copy()
     pairs[:, : codes.shape[1] - half] |= nibbles[:, half:] << 4
     return pairs

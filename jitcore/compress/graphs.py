@@ -1,50 +1,82 @@
 """Compressing the weights of a graph, one at a time."""
 
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
-import numpy as np
-
+from jitcore.compress.activations import Grid, insert_pairs, on_grid
 from jitcore.compress.encodings import Encoder, Plan
 from jitcore.compress.planning import Planner
-from jitcore.compress.scheme import NO_SMALLER, TensorReport, recover, unfit_by_range, value_range
-from jitcore.compress.weights import NotAWeight, not_learned
-from jitcore.config import Config
+from jitcore.compress.rounder import Rounder
+from jitcore.compress.scheme import NO_SMALLER, TensorReport
+from jitcore.compress.weights import NotAWeight
+from jitcore.config import TARGETS, Config
+from jitcore.errors import UnsupportedOperation
 from jitcore.graph.editor import Editor
-from jitcore.graph.nodes import home_of
+from jitcore.graph.nodes import home_of, is_op, operand
+from jitcore.graph.opsets import obstacle, raise_opset
+
+
+def opset_ceiling(editor: Editor, config: Config) -> int:
+    return max(editor.opset, config.opset or TARGETS[config.target].max_opset)
+
+
+def raise_opset_for(editor: Editor, config: Config) -> None:
+    """Go as far as the fast encodings need or, failing that, as far as any encoding does."""
+    old, ceiling = editor.opset, opset_ceiling(editor, config)
+    opset = Planner(editor, config, ceiling).needed_opset()
+    if obstacle(editor, opset):
+        opset = Planner(editor, config, old).needed_opset()
+    if reason := "--opset forbids it" if opset > ceiling else obstacle(editor, opset):
+        raise UnsupportedOperation(
+            f"These settings need opset {opset}, and this model cannot be raised from opset "
+            f"{old}: {reason}. int8 weights work in any opset."
+        )
+    raise_opset(editor, opset)
 
 
 def compress_weights(
-    editor: Editor, config: Config, progress: Callable[[int, int], None]
+    editor: Editor,
+    config: Config,
+    rounder: Rounder,
+    grids: Mapping[str, Grid],
+    progress: Callable[[int, int], None],
 ) -> Iterator[TensorReport]:
     """Compress each weight in the model's present opset, and yield a record of every tensor."""
-    planner = Planner(editor, config, editor.opset)
+    planner = Planner(editor, config, editor.opset, grids)
     candidates = list(planner.candidates())
+    static = (plan for plan in planner.plans() if plan.scheme.activations == "static")
+    convs = {plan.readers[0].node for plan in static if is_op(plan.readers[0].node, "Conv")}
+    # By name, which a value keeps when its node is rebuilt.
+    shared = {a.name or "": b.name or "" for a, b in on_grid(editor.model, convs).items()}
+    own_grids = {
+        **grids,
+        **{name: grids[source] for name, source in shared.items() if source in grids},
+    }
     for done, (value, tensor) in enumerate(candidates):
         progress(done, len(candidates))
         try:
-            yield _compress(planner.plan(value, tensor), editor)
+            yield _compress(planner.plan(value, tensor), editor, rounder, own_grids)
         except NotAWeight as reason:
             format = tensor.dtype.numpy().name
             yield TensorReport.left_alone(value.name or "", format, tensor.nbytes, str(reason))
+    insert_pairs({name: own_grids[name] for name in shared if name in own_grids}, editor)
 
 
-def _compress(plan: Plan, editor: Editor) -> TensorReport:
-    name, tensor, values = plan.value.name or "", plan.tensor, plan.tensor.numpy()
-    low, high = value_range(values)
-    looked_up = plan.product is None and not plan.others
-    if reason := unfit_by_range(low, high) or not_learned(values, low, high, looked_up=looked_up):
-        raise NotAWeight(reason)
-    matrix = plan.layout.matrix(values)
-    matrix = np.ascontiguousarray(matrix.T if plan.by_columns else matrix)
-    rounded = plan.scheme.round(matrix, *((1, 0) if plan.by_columns else (0, 1)))
-    encoder = Encoder(plan, rounded, editor)
-    if encoder.nbytes >= tensor.nbytes:
+def _compress(
+    plan: Plan, editor: Editor, rounder: Rounder, grids: Mapping[str, Grid]
+) -> TensorReport:
+    rounded, layer = rounder.round(plan), plan.product.node if plan.product else None
+    grid = (
+        grids[operand(layer, 0).name or ""]
+        if layer and plan.scheme.activations == "static"
+        else None
+    )
+    encoder = Encoder(plan, rounded, editor, grid)
+    if encoder.nbytes >= plan.tensor.nbytes:
         raise NotAWeight(NO_SMALLER)
-    _, error = recover(matrix, rounded)
-    if not math.isfinite(error):
-        raise NotAWeight(f"would overflow {values.dtype.name}")
+    name = plan.value.name or ""
     # A runtime fuses a product only with codes of the product's own graph.
-    alone = plan.product.node if plan.product and plan.by_columns else None
+    alone = None if plan.lookups else layer
     encoder.write(alone or plan.value.producer() or next(iter(home_of(plan.value))))
-    return plan.scheme.report(name, tensor.nbytes, encoder.nbytes, error)
+    return plan.scheme.report(
+        name, plan.tensor.nbytes, encoder.nbytes, rounded.error, rounded.calibrated
+    )

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from jitcore.compress.scheme import (
+    KEPT_FLOAT,
     NO_SMALLER,
     Scheme,
     TensorReport,
@@ -33,8 +34,9 @@ def compress_mapping(
             reason = "already quantized"
             yield TensorReport.left_alone(name, values.format, values.nbytes, reason), None
             continue
-        if (unfit := _unfit(name, values, config)) is None:
-            scheme = _fitted(Scheme.of(config), values.ndim)
+        wanted = Scheme.for_tensor(name, config)
+        if (unfit := _unfit(name, values, config) if wanted else KEPT_FLOAT) is None and wanted:
+            scheme = _fitted(wanted, values.ndim)
             rounded = scheme.round(values, 0, min(1, values.ndim - 1))
             recovered, error = recover(values, rounded)
             if rounded.nbytes >= values.nbytes and not takes_all:

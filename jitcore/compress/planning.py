@@ -1,16 +1,26 @@
 """Choosing, for each constant of a graph, whether and in which encoding to compress it."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 
 import onnx_ir as ir
 
+from jitcore.compress import activations
 from jitcore.compress.encodings import Plan
-from jitcore.compress.scheme import Scheme, unfit_by_config
+from jitcore.compress.scheme import KEPT_FLOAT, Scheme, unfit_by_config
 from jitcore.compress.weights import FLOATS, NotAWeight, Reader, readers_of
 from jitcore.config import TARGETS, Config
 from jitcore.graph.editor import Editor
-from jitcore.graph.nodes import attribute, defined_in, graphs_in, is_op, optional, tensor_of
+from jitcore.graph.nodes import (
+    attribute,
+    defined_in,
+    graphs_in,
+    is_op,
+    operand,
+    optional,
+    tensor_of,
+)
 
 REPLACEABLE = "also an input of the model, so that callers may replace it"
 
@@ -21,8 +31,11 @@ _FUSED_BLOCK_SIZES = (None, 16, 32, 64, 128, 256)
 class Planner:
     """Plans weights for a model that may be raised to `opset`, without reading their data."""
 
-    def __init__(self, editor: Editor, config: Config, opset: int) -> None:
-        self._editor, self._config, self._opset = editor, config, opset
+    def __init__(
+        self, editor: Editor, config: Config, opset: int, grids: Collection[str] | None = None
+    ) -> None:
+        """`grids` names the values with a known range. None takes it that all will have one."""
+        self._editor, self._config, self._opset, self._grids = editor, config, opset, grids
         self._has_cache = _has_key_value_cache(editor.model)
 
     def candidates(self) -> Iterator[tuple[ir.Value, ir.TensorProtocol]]:
@@ -33,14 +46,13 @@ class Planner:
                 if tensor is not None and tensor.dtype in FLOATS and tensor.size != 1:
                     yield value, tensor
 
-    def needed_opset(self) -> int:
-        needed = 0
+    def plans(self) -> Iterator[Plan]:
         for value, tensor in self.candidates():
-            try:
-                needed = max(needed, self.plan(value, tensor).opset)
-            except NotAWeight:
-                continue
-        return needed
+            with suppress(NotAWeight):
+                yield self.plan(value, tensor)
+
+    def needed_opset(self) -> int:
+        return max((plan.opset for plan in self.plans()), default=0)
 
     def plan(self, value: ir.Value, tensor: ir.TensorProtocol) -> Plan:
         """Raises NotAWeight."""
@@ -54,17 +66,34 @@ class Planner:
             raise NotAWeight(reason)
         # Where readers disagree on the channels, a layer's view counts for more than a lookup's.
         layout = min(readers, key=lambda reader: reader.node.op_type == "Gather").layout
-        scheme = Scheme.of(config)
+        if (wanted := Scheme.for_tensor(value.name, config)) is None:
+            raise NotAWeight(KEPT_FLOAT)
+        mode = wanted.activations if value.name in config.overrides else config.activations
+        scheme = dataclasses.replace(wanted, activations=None)
         agreeing = [reader for reader in readers if reader.layout == layout and len(shape) == 2]
         lookups = tuple(reader for reader in agreeing if _is_row_lookup(reader, value))
         rest = [reader for reader in readers if reader not in lookups]
-        plan = Plan(value, tensor, layout, scheme, None, lookups, others=bool(rest))
+        plan = Plan(value, tensor, layout, scheme, tuple(readers), None, lookups, others=bool(rest))
+        if mode and len(rest) == 1 and self._takes_integers(rest[0], mode, bool(lookups)):
+            integer = Scheme("int8", "channel", None, activations=mode)
+            return dataclasses.replace(plan, scheme=integer, product=rest[0], others=False)
         # Two products on one weight are not fused, and would then dequantize it on every run.
         if len(rest) == 1 and rest[0] in agreeing and self._wants_integer_matmul(scheme):
             fused = dataclasses.replace(plan, product=rest[0], others=False)
             if fused.opset <= self._opset and self._fuses(rest[0], scheme):
                 return fused
         return plan
+
+    def _takes_integers(self, reader: Reader, mode: str, is_looked_up: bool) -> bool:
+        node = reader.node
+        has_grid = mode != "static" or self._grids is None or operand(node, 0).name in self._grids
+        if (
+            not has_grid
+            or self._opset < activations.OPSET
+            or (is_looked_up and is_op(node, "Conv"))
+        ):
+            return False
+        return activations.runs_faster(reader, mode, self._editor)
 
     def _wants_integer_matmul(self, scheme: Scheme) -> bool:
         """The int8 kernel wins on one token at a time, and on many it can lose to float."""

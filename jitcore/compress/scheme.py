@@ -1,8 +1,9 @@
 """How one tensor is rounded, and the record of what that did."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from jitcore.config.settings import DEFAULT_BLOCK_SIZE
 from jitcore.formats import Array
 from jitcore.quant import QuantizedTensor, dequantize, quantize
 
+KEPT_FLOAT = "kept in float by the plan or an override"
 NO_SMALLER = "its codes and scales would be no smaller"
 
 _CHUNK = 1 << 18
@@ -28,6 +30,8 @@ class TensorReport:
     block_size: int | None = None
     error: float | None = None
     reason: str | None = None
+    activations: str | None = None
+    calibrated: bool = False
 
     @classmethod
     def left_alone(cls, name: str, format: str, nbytes: int, reason: str) -> "TensorReport":
@@ -41,14 +45,58 @@ class Scheme:
     format: str
     granularity: str
     block_size: int | None
+    half_scales: bool = False
+    """Whether scales are stored as float16, where that can hold them."""
+    activations: str | None = None
 
     @classmethod
     def of(cls, config: Config) -> "Scheme":
-        format = config.weights or "int8"
-        wants_blocks = config.block_size is not None or format == "int4"
-        granularity = config.granularity or ("block" if wants_blocks else "channel")
-        block_size = (config.block_size or DEFAULT_BLOCK_SIZE) if granularity == "block" else None
-        return cls(format, granularity, block_size)
+        """The scheme for weights whose layer keeps float activations, and has no override."""
+        return cls._filled(config.weights, config.granularity, config.block_size)
+
+    @classmethod
+    def for_tensor(cls, name: str | None, config: Config) -> "Scheme | None":
+        """None where an override keeps the tensor in float."""
+        given = config.overrides.get(name or "")
+        if given is None:
+            return cls.of(config)
+        if given["weights"] == "float":
+            return None
+        scheme = cls._filled(given["weights"], given.get("granularity"), given.get("block_size"))
+        half_scales = given.get("scales") == "float16"
+        return replace(scheme, half_scales=half_scales, activations=given.get("activations"))
+
+    @classmethod
+    def _filled(cls, format: str | None, granularity: str | None, size: int | None) -> "Scheme":
+        wants_blocks = size is not None or format == "int4"
+        granularity = granularity or ("block" if wants_blocks else "channel")
+        block_size = (size or DEFAULT_BLOCK_SIZE) if granularity == "block" else None
+        return cls(format or "int8", granularity, block_size)
+
+    @staticmethod
+    def as_override(scheme: "Scheme | None") -> dict[str, Any]:
+        if scheme is None:
+            return {"weights": "float"}
+        given = {
+            "weights": scheme.format,
+            "granularity": scheme.granularity,
+            "block_size": scheme.block_size,
+            "scales": "float16" if scheme.half_scales else None,
+            "activations": scheme.activations,
+        }
+        return {key: value for key, value in given.items() if value is not None}
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        """The lowest and the highest code that a searched scale may use."""
+        if self.activations:
+            return -64, 64  # x86 without VNNI adds two products with a uint8 in 16 bits
+        return (-8, 7) if self.format == "int4" else (-127, 127)
+
+    def nbytes(self, channels: int, inputs: int) -> int:
+        codes = channels * math.ceil(inputs / (2 if self.format == "int4" else 1))
+        scales = channels * math.ceil(inputs / (self.block_size or inputs))
+        return codes + scales * (2 if self.half_scales else 4)
 
     def round(self, values: Array, channel_axis: int, block_axis: int) -> QuantizedTensor:
         axis = {"tensor": None, "channel": channel_axis, "block": block_axis}[self.granularity]
@@ -56,10 +104,13 @@ class Scheme:
         method = "mse" if self.format == "int4" else "minmax"
         return quantize(values, self.format, axis=axis, block_size=self.block_size, method=method)
 
-    def report(self, name: str, bytes_before: int, bytes_after: int, error: float) -> TensorReport:
-        return TensorReport(
+    def report(
+        self, name: str, bytes_before: int, bytes_after: int, error: float, calibrated: bool = False
+    ) -> TensorReport:
+        record = TensorReport(
             name, self.format, bytes_before, bytes_after, self.granularity, self.block_size, error
         )
+        return replace(record, activations=self.activations, calibrated=calibrated)
 
 
 def matches(name: str | None, pattern: str) -> bool:
@@ -99,6 +150,10 @@ def unfit_by_range(low: float, high: float) -> str | None:
 def recover(values: Array, rounded: QuantizedTensor) -> tuple[Array, float]:
     """Return what the rounded tensor stands for, in the type of `values`, and its error."""
     recovered = dequantize(rounded, values.dtype)
+    return recovered, relative_error(values, recovered)
+
+
+def relative_error(values: Array, recovered: Array) -> float:
     original, copy = values.reshape(-1), recovered.reshape(-1)
     signal = noise = 0.0
     with np.errstate(invalid="ignore"):
@@ -107,4 +162,4 @@ def recover(values: Array, rounded: QuantizedTensor) -> tuple[Array, float]:
             signal += float(np.einsum("i,i", exact, exact))
             exact -= copy[start : start + _CHUNK]
             noise += float(np.einsum("i,i", exact, exact))
-    return recovered, math.sqrt(noise / signal) if signal else 1.0
+    return math.sqrt(noise / signal) if signal else 1.0

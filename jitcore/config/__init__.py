@@ -3,7 +3,7 @@
 from jitcore.config.choices import choose
 from jitcore.config.files import read_settings
 from jitcore.config.presets import PRESETS
-from jitcore.config.settings import SWITCHES, Config, layered
+from jitcore.config.settings import SWITCHES, Config, layered, needs_samples
 from jitcore.config.targets import TARGETS, Target
 
 __all__ = [
@@ -14,5 +14,6 @@ __all__ = [
     "Target",
     "choose",
     "layered",
+    "needs_samples",
     "read_settings",
 ]

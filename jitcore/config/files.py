@@ -10,7 +10,7 @@ from jitcore.errors import InvalidValue
 
 
 def read_settings(path: Path) -> dict[str, Any]:
-    """Return the keys of a config file, or the config inside a saved report."""
+    """Return the keys of a config file, or the plan or config inside a saved report."""
     try:
         raw = path.read_bytes()
     except OSError as error:
@@ -23,7 +23,7 @@ def read_settings(path: Path) -> dict[str, Any]:
     except ValueError as error:
         raise InvalidValue(f"The config file {path} is not valid JSON or TOML: {error}.") from error
     if isinstance(settings, dict) and "applied_passes" in settings:
-        settings = settings.get("config")
+        settings = settings.get("plan") or settings.get("config")
     if not isinstance(settings, dict):
         raise InvalidValue(f'The config file {path} must hold keys, such as {{"level": 3}}.')
     return settings

@@ -1,7 +1,9 @@
 """Config: the validated, frozen description of what to make."""
 
+import math
+import numbers
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
@@ -20,10 +22,12 @@ SWITCHES = (
 )
 WEIGHT_FORMATS = ("int8", "int4")
 GRANULARITIES = ("tensor", "channel", "block")
+METRICS = ("rel_l2", "kl", "top1")
+ACTIVATIONS = ("dynamic", "static")
 DEFAULT_BLOCK_SIZE = 32
 
 # Naming one of these settings asks for compression.
-_LOSSY_REQUESTS = ("weights",)
+_LOSSY_REQUESTS = ("weights", "max_error", "activations", "overrides")
 # Stands for a switch that the caller left out, whose default depends on the other settings.
 _UNSET: Any = object()
 
@@ -32,7 +36,8 @@ _UNSET: Any = object()
 class Config:
     """What the optimizer should make. docs/optimizing.md describes every setting.
 
-    `Config()` cleans the graph and keeps the weights. Naming `weights` switches compression on.
+    `Config()` cleans the graph and keeps the weights. Naming `weights`, `max_error`,
+    `activations` or `overrides` switches compression on.
     """
 
     constant_folding: bool = True
@@ -50,6 +55,10 @@ class Config:
     min_elements: int = 1024
     min_rank: int = 2
     exclude: Sequence[str] = ()
+    overrides: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    max_error: float | None = None
+    metric: str | Callable[[dict[str, Any], dict[str, Any]], float] = "rel_l2"
+    activations: str | None = None
     opset: int | None = None
     input_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict, hash=False)
     skip: Sequence[str] = ()
@@ -74,10 +83,13 @@ class Config:
         settings = {item.name: getattr(self, item.name) for item in fields(self)}
         settings["exclude"], settings["skip"] = list(self.exclude), list(self.skip)
         settings["input_shapes"] = {name: list(dims) for name, dims in self.input_shapes.items()}
+        settings["overrides"] = {name: dict(given) for name, given in self.overrides.items()}
+        if callable(self.metric):
+            settings["metric"] = f"the function {getattr(self.metric, '__name__', '')}".strip()
         return {"schema_version": SCHEMA_VERSION, **settings}
 
     def _requests(self) -> list[str]:
-        return [name for name in _LOSSY_REQUESTS if getattr(self, name) is not None]
+        return [name for name in _LOSSY_REQUESTS if getattr(self, name) not in (None, {})]
 
     def _normalized(self) -> dict[str, Any]:
         lossy = bool(self._requests())
@@ -101,6 +113,13 @@ class Config:
             values["block_size"] = _whole("block_size", self.block_size, 2, 2**31 - 1)
         if self.integer_matmul is not None:
             _flag("integer_matmul", self.integer_matmul)
+        values["overrides"] = _overrides(self.overrides)
+        if self.max_error is not None:
+            values["max_error"] = _budget(self.max_error)
+        if not callable(self.metric):
+            values["metric"] = choose("metric", self.metric, METRICS)
+        if self.activations is not None:
+            values["activations"] = choose("kind of activations", self.activations, ACTIVATIONS)
         if self.opset is not None:
             values["opset"] = _whole("opset", self.opset, 7)
         return values
@@ -115,7 +134,7 @@ class Config:
             for refusal, applies in refusals.items():
                 if applies:
                     raise InvalidValue(
-                        f"{request}={getattr(self, request)!r} asks for compression, which "
+                        f"Naming {request} asks for compression, which "
                         f"{refusal} forbids. Leave one of them out."
                     )
         if self.block_size is not None and self.granularity not in (None, "block"):
@@ -143,7 +162,7 @@ def layered(*layers: Mapping[str, Any]) -> dict[str, Any]:
         layer = _known_keys(given)
         if "preset" in layer:
             merged = layered(merged, PRESETS[choose("preset", layer.pop("preset"), PRESETS)])
-        if any(layer.get(name) is not None for name in _LOSSY_REQUESTS):
+        if any(layer.get(name) not in (None, {}) for name in _LOSSY_REQUESTS):
             merged.pop("weight_compression", None)
             merged.pop("preserve_precision", None)
         if layer.get("block_size") is not None:
@@ -200,3 +219,59 @@ def _shapes(value: object) -> dict[str, tuple[int, ...]]:
         name: tuple(_whole(f"A dimension of input {name!r}", dim, 0, 2**63 - 1) for dim in dims)
         for name, dims in value.items()
     }
+
+
+def _budget(value: object) -> float:
+    """A number, or text such as "0.05" or "5%"."""
+    if isinstance(value, str):
+        try:
+            value = float(value.strip().removesuffix("%")) / (100 if "%" in value else 1)
+        except ValueError:
+            raise InvalidValue(f"max_error must be like 0.05 or 5%, not {value!r}.") from None
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise InvalidType(f"max_error must be a number, not {value!r}.")
+    if not 0 <= float(value) < math.inf:
+        raise InvalidValue(f"max_error must be finite and not negative, not {value}.")
+    return float(value)
+
+
+def _overrides(value: object) -> dict[str, dict[str, Any]]:
+    if not isinstance(value, Mapping) or not all(isinstance(name, str) for name in value):
+        raise InvalidType(f"overrides must be like {{'tensor name': 'int8'}}, not {value!r}.")
+    return {name: _override(name, given) for name, given in value.items()}
+
+
+def _override(name: str, given: object) -> dict[str, Any]:
+    allowed = {
+        "weights": (*WEIGHT_FORMATS, "float"),
+        "granularity": GRANULARITIES,
+        "scales": ("float32", "float16"),
+        "activations": ACTIVATIONS,
+    }
+    result: dict[str, Any] = {"weights": "int8"}
+    for spelling, value in (given if isinstance(given, Mapping) else {"weights": given}).items():
+        key = choose(f"key for {name!r}", spelling, [*allowed, "block_size"])
+        if key == "block_size" and value is not None:
+            result[key] = _whole(f"block_size of {name!r}", value, 2, 2**31 - 1)
+        elif value is not None or key == "weights":
+            result[key] = choose(f"{key} for {name!r}:", value, allowed[key])
+    if "block_size" in result and result.get("granularity", "block") != "block":
+        raise InvalidValue(f"The block_size of {name!r} implies blocks. Leave its granularity out.")
+    if "activations" in result and (result["weights"] != "int8" or "block_size" in result):
+        raise InvalidValue(
+            f"The activations of {name!r} need int8 weights with a scale per channel."
+        )
+    return result
+
+
+def needs_samples(config: Config) -> str | None:
+    """Why these settings cannot do without real samples."""
+    if config.max_error is not None:
+        return (
+            "An error budget needs real samples: a model's error on generated inputs says little "
+            "about its error in use."
+        )
+    modes = [config.activations, *(given.get("activations") for given in config.overrides.values())]
+    return (
+        "Static activations need real samples, to find their ranges." if "static" in modes else None
+    )

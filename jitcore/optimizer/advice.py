@@ -3,13 +3,12 @@
 from collections.abc import Iterator
 
 from jitcore.compress.planning import REPLACEABLE
-from jitcore.compress.scheme import Scheme
 from jitcore.config import Config
 from jitcore.optimizer.schedule import Schedule
 from jitcore.verify import Verification
 
 LARGE_ERROR = 0.1
-"""A relative L2 error above this is pointed out."""
+"""A relative L2 error or a KL divergence above this is pointed out."""
 
 _COMPRESSION_SETTINGS = (
     "weights",
@@ -24,9 +23,16 @@ _COMPRESSION_SETTINGS = (
 
 def advice(config: Config, done: Schedule, check: Verification) -> Iterator[str]:
     reasons = {tensor.reason for tensor in done.workspace.tensors}
-    if done.lossy and (check.rel_l2 or 0) > LARGE_ERROR:
-        remedy = f", or try {_finer_settings(config)}" if None in reasons else ""
-        yield f"The error is large. Check the result on your task{remedy}."
+    if done.lossy and config.max_error is None and _is_large(check):
+        yield (
+            "The error is large. Check the result on your task, or say how much error you accept "
+            "with --data and --max-error."
+        )
+    names = {tensor.name for tensor in done.workspace.tensors}
+    if names and (unknown := sorted(config.overrides.keys() - names)):
+        yield f"These overrides name no float tensor of the model: {', '.join(unknown[:5])}."
+    if config.activations and names and not any(t.activations for t in done.workspace.tensors):
+        yield f"No layer gains from {config.activations} activations here, so all stay in float."
     if done.lossy and check.inputs == "generated" and check.verified:
         yield "Real samples (--data) show the error that you will see in use."
     for pattern in config.exclude if reasons else ():
@@ -40,12 +46,9 @@ def advice(config: Config, done: Schedule, check: Verification) -> Iterator[str]
     yield from _idle_settings(config, done)
 
 
-def _finer_settings(config: Config) -> str:
-    scheme = Scheme.of(config)
-    options = ["--weights int8"] if scheme.format != "int8" else []
-    if scheme.block_size is None or scheme.block_size > 32:
-        options.append("--block-size 32")
-    return " or ".join([*options, "--exclude for the tensors with the largest errors"])
+def _is_large(check: Verification) -> bool:
+    """Logits can be close in L2 and still choose other tokens."""
+    return any((error or 0) > LARGE_ERROR for error in (check.rel_l2, check.kl))
 
 
 def _idle_settings(config: Config, done: Schedule) -> Iterator[str]:

@@ -12,8 +12,8 @@ from typing import Any
 import onnx_ir as ir
 
 from jitcore import runtime
-from jitcore.config import Config
-from jitcore.errors import InvalidType, UnsupportedOperation, VerificationError
+from jitcore.config import Config, needs_samples
+from jitcore.errors import InvalidType, InvalidValue, UnsupportedOperation, VerificationError
 from jitcore.graph.engine import RuleFault
 from jitcore.graph.inlining import inline_functions
 from jitcore.io.models import copy_model, stage_model, to_proto
@@ -22,11 +22,12 @@ from jitcore.optimizer.advice import advice
 from jitcore.optimizer.blame import find_culprit
 from jitcore.optimizer.original import Original
 from jitcore.optimizer.report import Report, Result
-from jitcore.optimizer.schedule import Schedule
+from jitcore.optimizer.schedule import Schedule, why_off
 from jitcore.optimizer.sources import GraphSource
+from jitcore.optimizer.tuning import tune
 from jitcore.passes import Pass
 from jitcore.passes.workspace import Progress, Workspace, no_progress
-from jitcore.verify import Latency, Verification, read_samples
+from jitcore.verify import Latency, Samples, Verification, read_samples
 
 _MAX_REDOS = 4
 _SWITCHED_OFF = Verification.skipped("verification was switched off")
@@ -64,6 +65,10 @@ class Job:
             raise UnsupportedOperation(
                 "A mapping has no graph to run, so data, benchmark and external_data do not apply."
             )
+        if self.config.max_error is not None or self.config.activations:
+            raise UnsupportedOperation(
+                "A mapping has no graph to run, so no budget or activations."
+            )
         done = Schedule(tensors, self.passes, self.config, Workspace(self.progress or no_progress))
         done.run()
         if self.output is not None:
@@ -74,10 +79,14 @@ class Job:
     def _on_graph(self, source: GraphSource) -> Result:
         samples = None if self.data is None else read_samples(self.data, source.model)
         shapes = {name: tuple(dims) for name, dims in self.config.input_shapes.items()}
+        compresses = any(step.lossy and not why_off(step, self.config) for step in self.passes)
+        if samples is None and compresses and (reason := needs_samples(self.config)):
+            raise InvalidValue(f"{reason} Give some with --data; 16 are often enough.")
+        fitted = samples and samples.with_shapes(source.model, shapes)
         left_out: dict[str, str] = {}
         with Original(source, samples, shapes) as original:
             while True:
-                done = self._transform(source.model, self.passes, left_out)
+                done = self._transform(source.model, self.passes, left_out, fitted)
                 try:
                     return self._deliver(original, done, left_out)
                 except VerificationError as error:
@@ -97,7 +106,7 @@ class Job:
                 staging = stage_model(model, self.output, external_data=self.external_data)
                 staged = stack.enter_context(staging)
             if self.verify:
-                check = _verify(original, staged.path, done)
+                check = _verify(original, staged.path, done, self.config)
             if self.benchmark:
                 latency = _time(original, staged.path, done)
             result = to_proto(model) if original.source.is_proto else model
@@ -110,12 +119,17 @@ class Job:
         return Result(result, dataclasses.replace(report, rules_left_out=dict(left_out)))
 
     def _transform(
-        self, model: ir.Model, passes: Sequence[Pass], left_out: dict[str, str]
+        self,
+        model: ir.Model,
+        passes: Sequence[Pass],
+        left_out: dict[str, str],
+        samples: Samples | None = None,
     ) -> Schedule:
         """Run the passes on a copy. A rule that breaks down is added to `left_out`."""
         inlining, grows = inline_functions.__name__, set[str]()
         while True:
             workspace = Workspace(self.progress or no_progress, frozenset({*left_out, *grows}))
+            workspace.tune = None if samples is None else functools.partial(tune, samples)
             done = Schedule(copy_model(model), passes, self.config, workspace)
             try:
                 done.run()
@@ -141,7 +155,7 @@ class Job:
     def _report(
         self, done: Schedule, before: int, after: int, check: Verification, latency: Latency | None
     ) -> Report:
-        passes = list(done.reports.values())
+        passes, tuning = list(done.reports.values()), done.workspace.tuning
         return Report(
             bytes_before=before,
             bytes_after=after,
@@ -159,17 +173,29 @@ class Job:
             tensors=done.workspace.tensors,
             notes=[*done.workspace.notes, *advice(self.config, done, check)],
             config=self.config,
+            plan=tuning.config if tuning and tuning.config != self.config else None,
+            trials=list(tuning.trials) if tuning else [],
         )
 
 
-def _verify(original: Original, result: Path, done: Schedule) -> Verification:
+def _verify(original: Original, result: Path, done: Schedule, config: Config) -> Verification:
     progress, exact = done.workspace.progress, done.workspace.exact
     progress("verification", 0, 2)
     if done.lossy and exact is not None:
         original.verify(exact, lossy=False)
     progress("verification", 1, 2)
-    check = original.verify(result, lossy=done.lossy)
+    unseen = done.workspace.tuning.held_out if done.lossy and done.workspace.tuning else None
+    check = original.verify(result, lossy=done.lossy, samples=unseen, metric=config.metric)
     progress("verification", 2, 2)
+    if done.lossy and config.max_error is not None and (check.error or 0) > config.max_error:
+        raise VerificationError(
+            f"The error is {check.error:.3g}, above the budget of {config.max_error:g}. Raise the "
+            "budget, or leave out the overrides and lossy passes that use it up."
+        )
+    if unseen is not None and check.verified:
+        return dataclasses.replace(
+            check, description=f"{check.description} that calibration did not see"
+        )
     return check
 
 

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from jitcore.io.models import stage_model
 from jitcore.optimizer.sources import GraphSource
-from jitcore.verify import Latency, Samples, Verification, measure_latency, verify
+from jitcore.verify import Latency, Metric, Samples, Verification, measure_latency, verify
 
 
 class Original(ExitStack):
@@ -25,13 +25,27 @@ class Original(ExitStack):
     def path(self) -> Path:
         return self.source.path or self.enter_context(stage_model(self.source.model, None)).path
 
-    def verify(self, result: Path | ir.Model, *, lossy: bool) -> Verification:
+    def verify(
+        self,
+        result: Path | ir.Model,
+        *,
+        lossy: bool,
+        samples: Samples | None = None,
+        metric: Metric = "rel_l2",
+    ) -> Verification:
+        """On `samples` if they are given, and otherwise on all there are."""
         if isinstance(result, ir.Model):
             with stage_model(result, None) as staged:
-                return self.verify(staged.path, lossy=lossy)
+                return self.verify(staged.path, lossy=lossy, samples=samples, metric=metric)
         model, shapes = self.source.model, self._shapes
         return verify(
-            model, self.path, result, samples=self.samples, lossy=lossy, input_shapes=shapes
+            model,
+            self.path,
+            result,
+            samples=samples or self.samples,
+            lossy=lossy,
+            input_shapes=shapes,
+            metric=metric,
         )
 
     def time(self, result: Path) -> Latency:

@@ -82,8 +82,8 @@ def optimize(
             It is never changed.
         output: Where to write the result. After any failure, a file already there is whole.
         config: What to make. By default, a lossless clean-up.
-        data: Inputs to verify on: an .npz file, a dict of arrays, or an iterable of dicts.
-            By default they are generated.
+        data: Real inputs, to calibrate and verify on: an .npz or .npy file, a folder of these, a
+            dict of arrays, or an iterable of dicts. Without them, verification generates some.
         verify: Whether to run both models in onnxruntime and compare their outputs.
         benchmark: Whether to time both models too.
         external_data: Whether the weights go into a second file. By default, over 2 GB.

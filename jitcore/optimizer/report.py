@@ -5,6 +5,7 @@ from typing import Any
 
 from jitcore.compress import TensorReport
 from jitcore.config import Config
+from jitcore.passes.workspace import Trial
 from jitcore.verify import Latency, Verification
 
 SCHEMA_VERSION = 1
@@ -53,6 +54,8 @@ class Report:
     tensors: list[TensorReport]
     notes: list[str]
     config: Config
+    plan: Config | None = None
+    trials: list[Trial] = field(default_factory=list)
     rules_left_out: dict[str, str] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
@@ -65,6 +68,8 @@ class Report:
             "passes": list(map(asdict, self.passes)),
             "tensors": list(map(asdict, self.tensors)),
             "notes": list(self.notes),
+            "plan": self.plan.to_dict() if self.plan else None,
+            "trials": list(map(asdict, self.trials)),
             "rules_left_out": dict(self.rules_left_out),
             "config": self.config.to_dict(),
         }

@@ -21,7 +21,13 @@ def headlines(report: Report) -> Iterator[tuple[str, str]]:
     yield "Size", f"{human_bytes(before)} -> {human_bytes(after)}{share}"
     if check.rel_l2 is not None:
         kind = "lossless" if report.precision_preserved else "lossy"
-        yield "Error", f"{check.rel_l2:.3g} relative L2, worst output ({kind})"
+        figures = [f"{check.rel_l2:.3g} relative L2"]
+        figures += [] if check.kl is None else [f"{check.kl:.3g} KL"]
+        figures += [] if check.top1 is None else [f"{check.top1:.1%} of top answers differ"]
+        yield "Error", f"{', '.join(figures)} ({kind})"
+    if (budget := report.config.max_error) is not None and check.error is not None:
+        metric = report.config.to_dict()["metric"]
+        yield "Budget", f"{check.error:.3g} of {budget:g} by {metric}"
     if check.verified:
         yield "Verified", f"yes, {check.description}"
     else:
@@ -41,6 +47,10 @@ def headlines(report: Report) -> Iterator[tuple[str, str]]:
 def _weights(report: Report) -> str:
     formats = Counter(tensor.format for tensor in report.tensors if tensor.reason is None)
     parts = [f"{count} to {name}" for name, count in formats.items()] or ["none compressed"]
+    if calibrated := sum(tensor.calibrated for tensor in report.tensors):
+        parts.append(f"{calibrated} calibrated")
+    if integer := sum(tensor.activations is not None for tensor in report.tensors):
+        parts.append(f"{integer} with 8-bit activations")
     kept: Counter[str] = Counter()
     for tensor in report.tensors:
         if tensor.reason is not None:

@@ -6,7 +6,8 @@ from abc import abstractmethod
 import onnx_ir as ir
 
 from jitcore import runtime
-from jitcore.compress import Planner, compress_mapping, compress_weights
+from jitcore.compress import compress_mapping, compress_weights
+from jitcore.compress.graphs import raise_opset_for
 from jitcore.config import TARGETS, Config
 from jitcore.errors import UnsupportedOperation
 from jitcore.graph.editor import Editor
@@ -19,7 +20,7 @@ from jitcore.passes import rules
 from jitcore.passes.base import Model, Pass
 from jitcore.passes.rules.duplicates import merge_duplicates
 from jitcore.passes.unused import remove_unused
-from jitcore.passes.workspace import Workspace
+from jitcore.passes.workspace import Tuning, Workspace
 
 
 class BuiltinPass(Pass):
@@ -118,18 +119,10 @@ class WeightCompression(BuiltinPass):
         return super().why_off(config) or precise
 
     def execute(self, model: Model, config: Config, workspace: Workspace) -> None:
-        progress = functools.partial(workspace.progress, self.name)
         if isinstance(model, ir.Model):
-            editor = workspace.editor(model)
-            inline_functions(editor)  # a weight's readers may be inside one
-            self._raise_opset(editor, config, workspace)
-            editor.finish()
-            workspace.keep_exact(model)
-            workspace.tensors += compress_weights(editor, config, progress)
-            if config.dead_code_elimination:
-                merge_duplicates(editor)  # many weights have decoders with steps in common
-            editor.finish()
+            self._on_graph(model, config, workspace)
             return
+        progress = functools.partial(workspace.progress, self.name)
         if not model:
             raise UnsupportedOperation("The mapping is empty, so there is nothing to compress.")
         for record, rounded in compress_mapping(model, config, progress):
@@ -137,21 +130,24 @@ class WeightCompression(BuiltinPass):
             if rounded is not None:
                 workspace.encoded[record.name] = rounded
 
-    def _raise_opset(self, editor: Editor, config: Config, workspace: Workspace) -> None:
-        """Go as far as the fast encodings need or, failing that, as far as any encoding does."""
-        old = editor.opset
-        ceiling = max(old, config.opset or TARGETS[config.target].max_opset)
-        opset = Planner(editor, config, ceiling).needed_opset()
-        if obstacle(editor, opset):
-            opset = Planner(editor, config, old).needed_opset()
-        if reason := "--opset forbids it" if opset > ceiling else obstacle(editor, opset):
-            raise UnsupportedOperation(
-                f"{config.weights} weights need opset {opset}, and this model cannot be raised "
-                f"from opset {old}: {reason}. int8 weights work in any opset."
-            )
-        if opset > old:
-            raise_opset(editor, opset)
-            workspace.note(f"Compression raised the opset from {old} to {opset}.")
+    def _on_graph(self, model: ir.Model, config: Config, workspace: Workspace) -> None:
+        editor = workspace.editor(model)
+        inline_functions(editor)  # a weight's readers may be inside one
+        editor.finish()
+        tuning = workspace.tune(model, config, workspace) if workspace.tune else Tuning(config)
+        workspace.tuning, old = tuning, editor.opset
+        raise_opset_for(editor, tuning.config)
+        if editor.opset > old:
+            workspace.note(f"Compression raised the opset from {old} to {editor.opset}.")
+        editor.finish()
+        workspace.keep_exact(model)
+        progress = functools.partial(workspace.progress, self.name)
+        workspace.tensors += compress_weights(
+            editor, tuning.config, tuning.rounder, tuning.grids, progress
+        )
+        if config.dead_code_elimination:
+            merge_duplicates(editor)  # many weights have decoders with steps in common
+        editor.finish()
 
 
 GRAPH_PASSES = (ConstantFolding(), DeadCodeElimination(), OperatorFusion(), LayoutOptimization())

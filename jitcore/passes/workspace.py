@@ -1,15 +1,19 @@
 """What the built-in passes share during one run."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
 from jitcore.compress import TensorReport
+from jitcore.compress.activations import Grid
+from jitcore.compress.rounder import Rounder
+from jitcore.config import Config
 from jitcore.graph.editor import Editor
 from jitcore.io.models import copy_model
 from jitcore.quant import QuantizedTensor
+from jitcore.verify import Samples
 
 Progress = Callable[[str, int, int], None]
 """Called with a stage's name, the steps done, and the steps in all."""
@@ -19,10 +23,34 @@ def no_progress(stage: str, done: int, total: int) -> None:
     """The library is silent unless asked."""
 
 
+@dataclass(frozen=True)
+class Trial:
+    """A compressed model that was built and measured on the way to the result."""
+
+    bytes: int
+    error: float
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """What was learned from samples."""
+
+    config: Config
+    """Settings that need no search."""
+    rounder: Rounder = field(default_factory=Rounder)
+    grids: Mapping[str, Grid] = field(default_factory=dict)
+    held_out: Samples | None = None
+    """The samples that calibration did not see."""
+    trials: Sequence[Trial] = ()
+
+
 @dataclass
 class Workspace:
     progress: Progress = no_progress
     disabled_rules: frozenset[str] = frozenset()
+    tune: Callable[[ir.Model, Config, "Workspace"], Tuning] | None = None
+    """Set when there are samples."""
+    tuning: Tuning | None = None
     rules: Counter[str] = field(default_factory=Counter)
     """How often each rule fired."""
     notes: list[str] = field(default_factory=list)

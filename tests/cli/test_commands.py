@@ -29,9 +29,11 @@ def test_optimize_with_data_and_a_report():
     )
     report = json.loads(Path("r.json").read_text())
     assert result.exit_code == 0
-    assert "3 given samples" in result.stdout
+    assert "1 given sample that calibration did not see" in result.stdout
     assert report["bytes_after"] == Path("o.onnx").stat().st_size < report["bytes_before"] / 2
-    assert jitcore("optimize in.onnx -o again.onnx --config r.json --no-verify").exit_code == 0
+    assert (
+        jitcore("optimize in.onnx -o again.onnx --config r.json --data samples.npz").exit_code == 0
+    )
     assert Path("again.onnx").read_bytes() == Path("o.onnx").read_bytes()
 
 

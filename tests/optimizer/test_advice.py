@@ -24,9 +24,3 @@ def test_weights_that_are_inputs_come_with_a_remedy():
     model = layer()
     model.graph.input.append(onnx.helper.make_tensor_value_info("w", 1, [64, 64]))
     assert "keep_initializers_as_inputs=False" in notes(model, weights="int8")
-
-
-def test_a_large_error_suggests_only_settings_that_are_not_in_use():
-    model = layer("a = MatMul(x, w) b = MatMul(x, v) y = Sub(a, b)", v=rand(64, 64) * 1.001)
-    assert "try --block-size 32 or --exclude" in notes(model, weights="int8", exclude="v")
-    assert "try --weights int8 or --exclude" in notes(model, weights="int4", exclude="v")

@@ -1,0 +1,172 @@
+"""Layers that multiply integers by integers, and the 8-bit activations around them.
+
+Activations are uint8 and weights int8, the pair that onnxruntime has fast kernels for.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from jitcore.compress.recording import Feed, record
+from jitcore.compress.weights import Reader
+from jitcore.graph.editor import Editor
+from jitcore.graph.nodes import (
+    Array,
+    attribute,
+    constant,
+    is_op,
+    only_reader,
+    operand,
+    optional,
+    tensor_of,
+)
+
+FLOAT = ir.DataType.FLOAT
+OPSET = 13
+
+# Below this many inputs and channels, quantizing the activations takes longer than it saves.
+_MIN_WIDTH = 32
+_KEEP_RANGE = ("Flatten", "MaxPool", "Reshape", "Transpose")
+_JOINS = ("Add", "AveragePool", "Concat", "GlobalAveragePool", "Mul")
+_SAMPLED_VALUES = 1 << 16
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The 256 values that an activation may take."""
+
+    scale: np.float32
+    zero_point: np.uint8
+
+
+def runs_faster(reader: Reader, mode: str, g: Editor) -> bool:
+    """Whether onnxruntime has an integer kernel for the layer that beats its float one."""
+    node, layout = reader.node, reader.layout
+    weight, bias = g.fact(node.inputs[1]), optional(node, 2)
+    if reader.index != 1 or weight.dtype != FLOAT or g.fact(node.inputs[0]).computable:
+        return False
+    if mode == "static" and node.graph is not g.model.graph:
+        return False  # its values cannot be watched
+    if is_op(node, "Conv"):  # ConvInteger is several times slower than Conv
+        is_stored = all(tensor_of(value) is not None for value in node.inputs[1:] if value)
+        return mode == "static" and is_stored
+    is_plain = attribute(node, "alpha", 1) == attribute(node, "beta", 1) == 1
+    is_wide = min(layout.rows, layout.columns) >= _MIN_WIDTH
+    is_matrix = is_op(node, "MatMul", "Gemm") and weight.rank == 2 and not attribute(node, "transA")
+    return is_matrix and is_plain and is_wide and (bias is None or g.fact(bias).rank is not None)
+
+
+def integer_product(
+    node: ir.Node, codes: ir.Value, scales: ir.Value, grid: Grid | None, g: Editor
+) -> ir.Value:
+    """Build a MatMul or a Gemm on integers. Without a grid it finds one on every run."""
+    x, bias = operand(node, 0), optional(node, 2)
+    if grid is None:
+        levels, step, zero = g.node("DynamicQuantizeLinear", [x], {}, 3).outputs
+    else:
+        step, zero = g.constant(grid.scale), g.constant(grid.zero_point)
+        levels = g.op("QuantizeLinear", x, step, zero)
+    sums = g.named_after(g.op("MatMulInteger", levels, codes, zero), node)
+    # ORT fuses exactly this form, the product of the two scales included, into one kernel.
+    y = g.op("Mul", g.op("Cast", sums, to=FLOAT), g.op("Mul", step, scales))
+    return y if bias is None else g.op("Add", y, bias)
+
+
+def integer_conv(node: ir.Node, codes: ir.Value, scales: Array, grid: Grid, g: Editor) -> ir.Value:
+    """Build a Conv on decoded integers, which a runtime fuses with the pairs round it."""
+    inputs = [node.inputs[0], g.op("DequantizeLinear", codes, scales, axis=0)]
+    if (bias := constant(optional(node, 2))) is not None:
+        steps = grid.scale * scales
+        levels = np.clip(np.rint(bias.astype(np.float64) / steps), -(2**30), 2**30)
+        inputs.append(g.op("DequantizeLinear", levels.astype(np.int32), steps, axis=0))
+    return g.like(node, *inputs).outputs[0]
+
+
+def _after_activation(value: ir.Value) -> ir.Value:
+    """A grid that starts at zero does the work of a Relu, which the runtime then drops."""
+    reader = only_reader(value)
+    return reader.outputs[0] if reader and is_op(reader, "Relu", "Clip") else value
+
+
+def on_grid(model: ir.Model, convs: Collection[ir.Node]) -> dict[ir.Value, ir.Value]:
+    """The values to quantize, each with the value whose grid it takes.
+
+    They are the inputs and outputs of `convs`, and the steps from one to the next, so that the
+    data stays in integers all the way.
+    """
+    found: dict[ir.Value, ir.Value] = {}
+    for node in model.graph:
+        data = [value for value in node.inputs if value is not None]
+        if node in convs:
+            found.setdefault(data[0], data[0])
+        elif is_op(node, *_KEEP_RANGE) and len(node.outputs) == 1 and data[0] in found:
+            found[node.outputs[0]] = found[data[0]]
+            continue
+        elif not (is_op(node, *_JOINS) and all(value in found for value in data)):
+            continue
+        result = _after_activation(node.outputs[0])
+        found[result] = result
+    return found
+
+
+def insert_pairs(grids: Mapping[str, Grid], g: Editor) -> None:
+    """Put QuantizeLinear and DequantizeLinear after each of these values of the main graph."""
+    graph = g.model.graph
+
+    def pair(value: ir.Value, grid: Grid) -> ir.Value:
+        levels = g.op("QuantizeLinear", value, grid.scale, grid.zero_point)
+        return g.op("DequantizeLinear", levels, grid.scale, grid.zero_point)
+
+    for value in graph.inputs:
+        if value.name in grids:
+            g.move_to(next(iter(graph)))
+            uses, rounded = value.uses(), pair(value, grids[value.name or ""])
+            for reader, index in uses:
+                g.set_input(reader, index, rounded)
+    for node in list(graph):
+        if any(value.name in grids for value in node.outputs):
+            g.move_to(node)
+            results = zip(node.outputs, g.like(node, *node.inputs).outputs, strict=True)
+            g.replace(
+                node,
+                [
+                    pair(new, grids[old.name or ""]) if old.name in grids else new
+                    for old, new in results
+                ],
+            )
+
+
+def find_grids(model: ir.Model, names: Collection[str], feeds: Sequence[Feed]) -> dict[str, Grid]:
+    """For each value that stayed finite on the samples, the grid with the least squared error."""
+    ranges = dict.fromkeys(names, (0.0, 0.0))
+    samples: dict[str, list[Array]] = {name: [] for name in names}
+    random = np.random.default_rng(0)
+    for values in record(model, names, feeds):
+        for name in sorted(names):
+            if (flat := values[name].ravel()).size:
+                low, high = ranges[name]
+                ranges[name] = np.minimum(low, flat.min()), np.maximum(high, flat.max())
+                samples[name].append(
+                    flat[random.integers(flat.size, size=_SAMPLED_VALUES // len(feeds) + 1)]
+                )
+    return {
+        name: _best_grid(np.concatenate(samples[name]), *ranges[name])
+        for name in names
+        if samples[name] and np.isfinite(ranges[name]).all()
+    }
+
+
+def _best_grid(sample: Array, low: float, high: float) -> Grid:
+    def grid(share: float) -> Grid:
+        scale = max((float(high) - float(low)) * share / 255, 1e-20)
+        return Grid(np.float32(scale), np.uint8(np.clip(round(-low * share / scale), 0, 255)))
+
+    def error(tried: Grid) -> float:
+        zero = int(tried.zero_point)
+        levels = np.clip(np.rint(sample / tried.scale), -zero, 255 - zero)
+        return float(np.square(levels * tried.scale - sample, dtype=np.float64).sum())
+
+    # The sample may miss the rare extremes, so at most half of the range is given up.
+    return min(map(grid, np.linspace(1, 0.5, 11)), key=error)

@@ -1,0 +1,138 @@
+"""The statistics of each layer's inputs, gathered from samples in bounded memory."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from jitcore.compress.encodings import Plan
+from jitcore.compress.gptq import Moments, moments_from
+from jitcore.compress.recording import Feed, input_rows, record
+from jitcore.graph.nodes import Array, attribute, is_op, operand, tensor_of
+
+MAX_INPUTS = 8192
+"""A layer with more inputs than this has their sizes recorded, and not their correlations."""
+
+_BYTES_AT_ONCE = 512 << 20
+_ROWS_PER_LAYER = 16_384
+
+
+@dataclass(frozen=True)
+class _Source:
+    """The input of one or more layers. Those that multiply the same vectors share it."""
+
+    name: str
+    layer: ir.Node
+    kernel: tuple[int, ...]
+    groups: int
+    inputs: int
+
+    @property
+    def nbytes(self) -> int:
+        return 4 * self.groups * self.inputs * (self.inputs if self.inputs <= MAX_INPUTS else 1)
+
+
+class Calibration:
+    """Moments by weight name. They are kept in `folder`, and read one layer at a time."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._files: dict[str | None, Path] = {}
+
+    def gather(
+        self,
+        model: ir.Model,
+        plans: Sequence[Plan],
+        feeds: Sequence[Feed],
+        progress: Callable[[int, int], None],
+    ) -> None:
+        weights: dict[_Source, list[str | None]] = {}
+        shared: dict[object, _Source] = {}
+        for plan in plans:
+            if source := _source_of(plan, model):
+                key = source.layer if is_op(source.layer, "Conv", "Gemm") else source.name
+                weights.setdefault(shared.setdefault(key, source), []).append(plan.value.name)
+        done = 0
+        for sources in _rounds(list(weights)):
+            for source, products, count in _products(model, sources, feeds):
+                progress(done, len(weights))
+                path, done = self._folder / f"{done}.npz", done + 1
+                if _save(path, [moments_from(group, count) for group in products]):
+                    self._files.update(dict.fromkeys(weights[source], path))
+
+    def __bool__(self) -> bool:
+        return bool(self._files)
+
+    def moments(self, name: str | None, *, correlations: bool = True) -> list[Moments] | None:
+        """One for each group of the weight's channels, if its layer's input was seen."""
+        if name not in self._files:
+            return None
+        with np.load(self._files[name]) as saved:
+            importance, order = saved["importance"], saved["order"]
+            has_feedback = correlations and "feedback" in saved
+            feedback = saved["feedback"] if has_feedback else [None] * len(order)
+        return list(map(Moments, importance, order, feedback))
+
+
+def _source_of(plan: Plan, model: ir.Model) -> _Source | None:
+    """Only for a weight with one layer, in the main graph, where its input can be watched."""
+    layers = [reader for reader in plan.readers if not is_op(reader.node, "Gather")]
+    if len(layers) != 1 or layers[0].index != 1 or layers[0].node.graph is not model.graph:
+        return None
+    node, shape = layers[0].node, tuple(plan.tensor.shape.numpy())
+    is_conv = is_op(node, "Conv") and node.inputs[1] is plan.value
+    if not is_conv and not (is_op(node, "MatMul", "Gemm") and len(shape) == 2):
+        return None
+    x = operand(node, 0)
+    if x.is_initializer() or tensor_of(x) is not None:
+        return None
+    return _Source(x.name or "", node, shape[2:], attribute(node, "group", 1), plan.layout.columns)
+
+
+def _rounds(sources: list[_Source]) -> Iterator[list[_Source]]:
+    """The model is run once for each set of layers whose sums fit in memory together."""
+    taken: list[_Source] = []
+    for source in sources:
+        if taken and sum(item.nbytes for item in taken) + source.nbytes > _BYTES_AT_ONCE:
+            yield taken
+            taken = []
+        taken.append(source)
+    if taken:
+        yield taken
+
+
+def _products(
+    model: ir.Model, sources: list[_Source], feeds: Sequence[Feed]
+) -> Iterator[tuple[_Source, Array, int]]:
+    sums: dict[_Source, Array] = {}
+    counts = dict.fromkeys(sources, 0)
+    most = max(_ROWS_PER_LAYER // len(feeds), 64)
+    for values in record(model, {source.name for source in sources}, feeds):
+        for source in sources:
+            rows = input_rows(source.layer, source.kernel, values[source.name], most)
+            with np.errstate(all="ignore"):
+                if source.inputs <= MAX_INPUTS:
+                    product = rows.transpose(0, 2, 1) @ rows
+                else:
+                    product = np.square(rows).sum(axis=1)
+                sums[source] = product + sums[source] if source in sums else product
+            counts[source] += rows.shape[1]
+    for source in sources:
+        yield source, sums.pop(source), counts[source]
+
+
+def _save(path: Path, groups: list[Moments | None]) -> bool:
+    known = next(filter(None, groups), None)
+    if known is None:
+        return False
+    size = len(known.order)
+    unrelated = None if known.feedback is None or all(groups) else np.eye(size, dtype=np.float32)
+    filled = [
+        group or Moments(np.ones(size, np.float32), known.order, unrelated) for group in groups
+    ]
+    fields = ["importance", "order", *(["feedback"] if known.feedback is not None else [])]
+    arrays = {name: np.stack([getattr(group, name) for group in filled]) for name in fields}
+    np.savez(path, allow_pickle=False, **arrays)
+    return True

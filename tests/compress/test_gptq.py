@@ -1,0 +1,80 @@
+import numpy as np
+import onnx_ir as ir
+import pytest
+
+from jitcore.compress import gptq
+from jitcore.compress.recording import input_rows
+from jitcore.compress.scheme import Scheme
+from tests.graphs import run
+from tests.passes.rules.cases import graph
+from tests.traps.kit import rand
+
+SCHEMES = [
+    Scheme("int4", "block", 32),
+    Scheme("int4", "block", 16, half_scales=True),
+    Scheme("int8", "channel", None),
+    Scheme("int8", "tensor", None),
+    Scheme("int8", "channel", None, activations="dynamic"),
+]
+
+
+def correlated(rows, seed):
+    return rand(rows, 20, seed=seed) @ rand(20, 150) + rand(rows, 150, seed=seed) / 10
+
+
+def textbook(weights, scales, scheme, moments):
+    """One input at a time, in float64."""
+    steps = gptq.decoded(np.ones(weights.shape, np.int8), scales, scheme)
+    codes, errors = np.zeros(weights.shape), np.zeros(weights.shape)
+    for place, row in enumerate(moments.order):
+        target = weights[row] + moments.feedback[:place, place] @ errors[:place]
+        codes[row] = np.clip(np.rint(target / steps[row]), *scheme.limits)
+        errors[place] = weights[row] - codes[row] * steps[row]
+    return codes
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_compensation_follows_the_method_and_helps_on_new_inputs(scheme):
+    weights, seen, new = rand(150, 300), correlated(64, 1), correlated(500, 2)
+    moments = gptq.moments_from(seen.T @ seen, len(seen))
+    scales = gptq.find_scales(weights, scheme, moments.importance)
+    codes, nearest = (gptq.round_weights(weights, scales, scheme, m) for m in (moments, None))
+    assert np.mean(codes == textbook(weights, scales, scheme, moments)) > 0.995
+    assert scheme.limits[0] <= codes.min() < codes.max() <= scheme.limits[1]
+    errors = [
+        np.linalg.norm(new @ (gptq.decoded(c, scales, scheme) - weights)) for c in (codes, nearest)
+    ]
+    assert errors[0] < 0.7 * errors[1]
+
+
+def test_scales_follow_the_important_inputs():
+    weights, scheme = rand(32, 500), SCHEMES[0]
+    importance = np.float32([1] * 4 + [1e-4] * 28)
+    errors = []
+    for weighting in (importance, None):
+        scales = gptq.find_scales(weights, scheme, weighting)
+        codes = gptq.round_weights(weights, scales, scheme, None)
+        errors.append(np.linalg.norm((gptq.decoded(codes, scales, scheme) - weights)[:4]))
+    assert errors[0] < 0.8 * errors[1]
+
+
+@pytest.mark.parametrize(
+    ("size", "dtype"), [(1, np.float16), (1e-7, np.float32), (1e7, np.float32)]
+)
+def test_scales_are_float16_only_where_that_holds_them(size, dtype):
+    assert gptq.find_scales(rand(64, 8) * np.float32(size), SCHEMES[1], None).dtype == dtype
+
+
+@pytest.mark.parametrize("products", [np.zeros((4, 4)), np.full((4, 4), np.inf)])
+def test_silent_or_overflowing_inputs_give_no_moments(products):
+    assert gptq.moments_from(products, 10) is None
+
+
+def test_a_convolutions_rows_are_what_its_weight_multiplies():
+    weight = rand(6, 2, 3, 2)
+    body = "y = Conv<group = 2, strides = [2, 1], dilations = [1, 2], pads = [1, 0, 2, 1]>(x, w)"
+    model, (feed, _) = graph("x[N,4,7,6]", body, w=weight)
+    rows = input_rows(ir.from_proto(model).graph.node(0), (3, 2), feed["x"], 10**6)
+    products = rows @ weight.reshape(2, 3, -1).transpose(0, 2, 1)
+    expected = np.moveaxis(run(model, feed)[0], 1, -1).reshape(-1, 6)
+    np.testing.assert_allclose(np.concatenate(products, axis=1), expected, atol=1e-4)
