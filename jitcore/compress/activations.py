@@ -31,6 +31,7 @@ _MIN_WIDTH = 32
 _KEEP_RANGE = ("Flatten", "MaxPool", "Reshape", "Transpose")
 _JOINS = ("Add", "AveragePool", "Concat", "GlobalAveragePool", "Mul")
 _SAMPLED_VALUES = 1 << 16
+_LARGEST_BIAS = 2**30  # the other half of int32 is for the products
 
 
 @dataclass(frozen=True)
@@ -74,12 +75,23 @@ def integer_product(
     return y if bias is None else g.op("Add", y, bias)
 
 
+def with_room_for_bias(
+    node: ir.Node, codes: Array, scales: Array, grid: Grid
+) -> tuple[Array, Array]:
+    """Widen the scales of a Conv's faint channels, in whose steps the bias would overflow int32."""
+    if (bias := constant(optional(node, 2))) is None:
+        return codes, scales
+    least = np.abs(bias.astype(np.float64)) / grid.scale / _LARGEST_BIAS
+    wider = np.maximum(scales, least).astype(np.float32)
+    return np.rint(codes * (scales / wider)[:, None]).astype(codes.dtype), wider
+
+
 def integer_conv(node: ir.Node, codes: ir.Value, scales: Array, grid: Grid, g: Editor) -> ir.Value:
     """Build a Conv on decoded integers, which a runtime fuses with the pairs round it."""
     inputs = [node.inputs[0], g.op("DequantizeLinear", codes, scales, axis=0)]
     if (bias := constant(optional(node, 2))) is not None:
         steps = grid.scale * scales
-        levels = np.clip(np.rint(bias.astype(np.float64) / steps), -(2**30), 2**30)
+        levels = np.rint(bias.astype(np.float64) / steps)
         inputs.append(g.op("DequantizeLinear", levels.astype(np.int32), steps, axis=0))
     return g.like(node, *inputs).outputs[0]
 

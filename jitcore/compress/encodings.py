@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from jitcore.compress.activations import Grid, integer_conv, integer_product
+from jitcore.compress.activations import Grid, integer_conv, integer_product, with_room_for_bias
 from jitcore.compress.scheme import Scheme
 from jitcore.compress.weights import Layout, Reader
 from jitcore.graph.editor import MAX_GROWTH, Editor
@@ -42,6 +42,7 @@ class Plan:
     product: Reader | None
     lookups: tuple[Reader, ...]
     others: bool
+    in_subgraph: bool
 
     @property
     def by_columns(self) -> bool:
@@ -100,9 +101,10 @@ class Encoder:
         """`anchor` is a node that runs before every reader, in a graph that they all can see."""
         plan, g, name = self._plan, self._g, self._plan.value.name
         g.move_to(anchor)
-        if self._grid is not None and is_op(anchor, "Conv"):
-            codes = g.constant(self._stored_codes.reshape(self._shape), f"{name}_codes")
-            g.replace(anchor, [integer_conv(anchor, codes, self._stored_scales, self._grid, g)])
+        if (grid := self._grid) and plan.product and is_op(conv := plan.product.node, "Conv"):
+            levels, scales = with_room_for_bias(conv, self._stored_codes, self._stored_scales, grid)
+            codes = g.constant(levels.reshape(self._shape), f"{name}_codes")
+            g.replace(conv, [integer_conv(conv, codes, scales, grid, g)])
             return
         self._codes = g.constant(self._stored_codes, f"{name}_codes")
         self._scales = g.constant(self._stored_scales, f"{name}_scales")

@@ -16,6 +16,7 @@ from jitcore.graph.nodes import (
     attribute,
     defined_in,
     graphs_in,
+    home_of,
     is_op,
     operand,
     optional,
@@ -73,7 +74,8 @@ class Planner:
         agreeing = [reader for reader in readers if reader.layout == layout and len(shape) == 2]
         lookups = tuple(reader for reader in agreeing if _is_row_lookup(reader, value))
         rest = [reader for reader in readers if reader not in lookups]
-        plan = Plan(value, tensor, layout, scheme, tuple(readers), None, lookups, others=bool(rest))
+        inner = home_of(value) is not self._editor.model.graph
+        plan = Plan(value, tensor, layout, scheme, tuple(readers), None, lookups, bool(rest), inner)
         if mode and len(rest) == 1 and self._takes_integers(rest[0], mode, bool(lookups)):
             integer = Scheme("int8", "channel", None, activations=mode)
             return dataclasses.replace(plan, scheme=integer, product=rest[0], others=False)

@@ -1,5 +1,6 @@
 """Turning one planned weight into codes and scales, with calibration where there is some."""
 
+import hashlib
 import math
 from dataclasses import dataclass
 
@@ -24,15 +25,16 @@ class Rounder:
     """Keeps what it rounded if `memory` is a dict, for a search that builds many models."""
 
     calibration: Calibration | None = None
-    memory: dict[tuple[str | None, Scheme], Rounded] | None = None
+    memory: dict[tuple[object, Scheme], Rounded] | None = None
 
     def round(self, plan: Plan) -> Rounded:
         """Raises NotAWeight."""
-        key = plan.value.name, plan.scheme
+        key = None if self.memory is None else _identity(plan), plan.scheme
         if self.memory is not None and key in self.memory:
             return self.memory[key]
         values = checked_values(plan)
-        moments = self.calibration.moments(plan.value.name) if self.calibration else None
+        calibration = None if plan.in_subgraph else self.calibration
+        moments = calibration.moments(plan.value.name) if calibration else None
         scheme, matrix = plan.scheme, plan.layout.matrix(values)
         if moments or scheme.half_scales or scheme.activations:
             rounded = _searched(np.ascontiguousarray(matrix.T, np.float32), scheme, moments)
@@ -51,6 +53,13 @@ class Rounder:
         moved = matrix.reshape([layout.view[axis] for axis in layout.perm])
         values = moved.transpose(np.argsort(layout.perm)).reshape(plan.tensor.shape.numpy())
         return np.ascontiguousarray(values, plan.tensor.dtype.numpy())
+
+
+def _identity(plan: Plan) -> object:
+    """The same in every copy of the model. Each subgraph may have a tensor of the same name."""
+    if plan.in_subgraph:
+        return plan.value.name, plan.layout, hashlib.sha256(plan.tensor.tobytes()).digest()
+    return plan.value.name
 
 
 def checked_values(plan: Plan) -> Array:

@@ -101,11 +101,13 @@ class Job:
         model, bytes_before = done.model, original.source.size()
         assert isinstance(model, ir.Model)
         check, latency, bytes_after = _SWITCHED_OFF, None, done.last.nbytes
+        # A budget is a promise, so it is confirmed even where verification is switched off.
+        verifies = self.verify or (done.lossy and self.config.max_error is not None)
         with ExitStack() as stack:
-            if self.verify or self.benchmark or self.output is not None:
+            if verifies or self.benchmark or self.output is not None:
                 staging = stage_model(model, self.output, external_data=self.external_data)
                 staged = stack.enter_context(staging)
-            if self.verify:
+            if verifies:
                 check = _verify(original, staged.path, done, self.config)
             if self.benchmark:
                 latency = _time(original, staged.path, done)

@@ -18,7 +18,7 @@ from jitcore.graph.nodes import operand
 from jitcore.graph.opsets import raise_opset
 from jitcore.io.models import copy_model
 from jitcore.runtime import Session
-from jitcore.verify import error_between
+from jitcore.verify import Metric, error_between
 
 Progress = Callable[[int, int], None]
 
@@ -26,7 +26,7 @@ Progress = Callable[[int, int], None]
 class _Probe:
     """Harm is the metric in the form that adds up over independent errors."""
 
-    def __init__(self, session: Session, feeds: Sequence[Feed], metric: str, rest: Feed) -> None:
+    def __init__(self, session: Session, feeds: Sequence[Feed], metric: Metric, rest: Feed) -> None:
         self._session, self._feeds, self._metric = session, feeds, metric
         self._wanted = [session.run(feed | rest) for feed in feeds]
 
@@ -41,14 +41,16 @@ def weight_harms(
     plans: Sequence[Plan],
     rounder: Rounder,
     feeds: Sequence[Feed],
-    metric: str,
+    metric: Metric,
     progress: Progress,
 ) -> dict[str, float]:
     """The harm of rounding each weight alone. Those of subgraphs cannot be fed, so have none."""
     probe = copy_model(model)
     probe.ir_version = max(probe.ir_version, 4)
     fed = {
-        plan.value.name or "": plan for plan in plans if plan.value.name in probe.graph.initializers
+        plan.value.name or "": plan
+        for plan in plans
+        if plan.value.name in probe.graph.initializers and not plan.in_subgraph
     }
     for name, plan in fed.items():
         value = probe.graph.initializers[name]
@@ -71,7 +73,7 @@ def input_harms(
     plans: Sequence[Plan],
     grids: Mapping[str, Grid],
     feeds: Sequence[Feed],
-    metric: str,
+    metric: Metric,
     progress: Progress,
 ) -> dict[str, float]:
     """The harm of rounding the input of each weight's layer alone, for layers of the main graph."""

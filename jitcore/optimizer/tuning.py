@@ -36,7 +36,7 @@ from jitcore.optimizer.budget import Option, Step, cheapest_first, longest_fit
 from jitcore.optimizer.sensitivity import input_harms, weight_harms
 from jitcore.passes.workspace import Trial, Tuning, Workspace
 from jitcore.runtime import RunError, Session
-from jitcore.verify import Samples, error_between
+from jitcore.verify import Metric, Samples, error_between
 
 Choices = Mapping[str, Scheme | None]
 
@@ -77,8 +77,10 @@ class _Tuner:
         self._grids: dict[str, Grid] = {}
         self._trials: list[Trial] = []
         self._editor = editor = Editor(model)
-        planner = Planner(editor, config, opset_ceiling(editor, config))
-        self._plans = {plan.value.name or "": plan for plan in planner.plans() if _is_weight(plan)}
+        self._plans = _plans_by_name(editor, config)
+        # A replay watches the values that its search did, since others give other statistics.
+        searched = dataclasses.replace(config, overrides={})
+        self._watched = _plans_by_name(editor, searched) if config.overrides else self._plans
         self._rounder = Rounder(memory={})
         self._errors: dict[tuple[object, ...], float] = {}
 
@@ -86,13 +88,28 @@ class _Tuner:
         config = self._config
         if not self._plans:
             return Tuning(config)
-        with loaded(self._model) as session:
+        exact = self._workspace.exact  # an earlier lossy pass has spent some of the budget
+        with loaded(self._model if exact is None else exact) as session:
             self._wanted = _repeatable_outputs(session, self._unseen.batches)
-        error_between(config.metric, self._wanted, self._wanted)  # refuses a metric that is unfit
+        self._metric = config.metric
+        if config.max_error is None and config.metric == "rel_l2":
+            self._metric = self._first_to_apply("rel_l2", "top1")
+        elif not self._wanted[0]:
+            raise RunError("all its outputs are random; give samples that switch the noise off")
+        else:
+            error_between(config.metric, self._wanted, self._wanted)  # refuses an unfit metric
+        self._can_measure = bool(self._wanted[0]) and (
+            callable(self._metric) or self._applies(self._metric)
+        )
+        if not self._can_measure:
+            self._workspace.note(
+                "The weights were rounded without calibration: the outputs are random, or hold "
+                "nothing to measure."
+            )
         with tempfile.TemporaryDirectory(prefix="jitcore-") as folder:
-            if self._calibrates:
+            if self._calibrates and self._can_measure:
                 self._rounder.calibration = calibration = Calibration(Path(folder))
-                plans, feeds = list(self._plans.values()), self._seen.batches
+                plans, feeds = list(self._watched.values()), self._seen.batches
                 calibration.gather(self._model, plans, feeds, self._progress("calibration"))
             self._find_grids()
             choices = self._choose()
@@ -106,6 +123,15 @@ class _Tuner:
         held_out = self._unseen if self._calibrates else None
         return Tuning(self._settings(choices), self._rounder, self._grids, held_out, self._trials)
 
+    def _applies(self, metric: str) -> bool:
+        with suppress(ValueError):
+            error_between(metric, self._wanted, self._wanted)
+            return True
+        return False
+
+    def _first_to_apply(self, *metrics: str) -> Metric:
+        return next(filter(self._applies, metrics), self._config.metric)
+
     def _progress(self, stage: str) -> functools.partial[None]:
         return functools.partial(self._workspace.progress, stage)
 
@@ -116,9 +142,9 @@ class _Tuner:
             return self._config
         chosen = {name: Scheme.as_override(scheme) for name, scheme in choices.items()}
         overrides = {**self._config.overrides, **chosen}
-        return dataclasses.replace(
-            self._config, max_error=None, metric="rel_l2", overrides=overrides
-        )
+        # The metric chooses between plain and calibrated rounding. A function cannot be saved.
+        metric = "rel_l2" if callable(self._config.metric) else self._config.metric
+        return dataclasses.replace(self._config, max_error=None, metric=metric, overrides=overrides)
 
     def _error(self, choices: Choices, rounder: Rounder) -> float:
         """Build the model and measure it."""
@@ -133,9 +159,7 @@ class _Tuner:
             with loaded(model) as session:
                 try:
                     got = map(session.run, self._unseen.batches)
-                    error = error_between(
-                        self._config.metric, self._wanted, got, self._unseen.counts
-                    )
+                    error = error_between(self._metric, self._wanted, got, self._unseen.counts)
                 except RunError:  # rounding moved an index out of range, say
                     error = math.inf
             self._errors[key] = error
@@ -146,7 +170,7 @@ class _Tuner:
     def _find_grids(self) -> None:
         static = [
             p.product.node
-            for p in self._plans.values()
+            for p in (*self._watched.values(), *self._plans.values())
             if p.product and p.scheme.activations == "static"
         ]
         if static:
@@ -175,7 +199,9 @@ class _Tuner:
         steps = cheapest_first(self._options(rest))
         enough = sum(plan.tensor.nbytes for plan in free.values()) / 2000
         choices = self._within_budget(choices, steps, enough)
-        if not any(choices.values()):
+        if any(choices.values()) and self._error(choices, self._rounder) > config.max_error:
+            choices = dict.fromkeys(free)  # the integer layers fitted only beside int8 weights
+        if free and not any(choices.values()):
             self._workspace.note(
                 f"Nothing lossy kept within the budget of {config.max_error:g}, so the weights "
                 "stay in float."
@@ -196,14 +222,11 @@ class _Tuner:
 
         return after(longest_fit(steps, excess, budget**power, enough))
 
-    @property
-    def _probed_metric(self) -> str:
+    @functools.cached_property
+    def _probed_metric(self) -> Metric:
         """One tensor seldom turns an answer, so its harm is measured on a smooth metric."""
-        if self._config.metric in ("kl", "top1"):
-            with suppress(ValueError):
-                error_between("kl", self._wanted[:1], self._wanted[:1])
-                return "kl"
-        return "rel_l2"
+        smooth = ["kl"] if self._config.metric in ("kl", "top1") else []
+        return self._first_to_apply(*smooth, "rel_l2", "top1")
 
     @property
     def _probe_feeds(self) -> Sequence[Feed]:
@@ -213,10 +236,11 @@ class _Tuner:
         """The layers that are not badly hurt by 8-bit inputs, those that gain most first."""
         if not plans:
             return []
-        progress = self._progress("measuring layers")
-        harms = input_harms(
-            self._model, plans, self._grids, self._probe_feeds, self._probed_metric, progress
-        )
+        progress, harms = self._progress("measuring layers"), {}
+        if self._can_measure:
+            harms = input_harms(
+                self._model, plans, self._grids, self._probe_feeds, self._probed_metric, progress
+            )
         steps = [
             Step(name, plan.scheme, _work(plan, self._editor), harms.get(name, 0))
             for plan in plans
@@ -246,7 +270,7 @@ class _Tuner:
         harms = weight_harms(
             self._model, probed, self._rounder, self._probe_feeds, self._probed_metric, progress
         )
-        typical = statistics.median(harms.values()) if harms else 1e-4
+        typical = statistics.median(harms.values() or [0]) or 1e-4
         options = {}
         for plan in plans:
             name, noises = plan.value.name or "", self._noises(plan, schemes)
@@ -275,8 +299,6 @@ def _repeatable_outputs(session: Session, feeds: Sequence[Feed]) -> list[Feed]:
         and value.dtype.kind == "f"
         and not np.array_equal(value, again[name], equal_nan=True)
     ]
-    if len(random) == len(again):
-        raise RunError("all its outputs are random; give samples that switch the noise off")
     return [
         {name: out for name, out in outputs.items() if name not in random} for outputs in wanted
     ]
@@ -289,12 +311,14 @@ def _smallest(plans: Mapping[str, Plan], share: float) -> list[str]:
     return [name for name, total in zip(names, totals, strict=True) if total <= share * totals[-1]]
 
 
-def _is_weight(plan: Plan) -> bool:
-    try:
-        checked_values(plan)
-    except NotAWeight:
-        return False
-    return True
+def _plans_by_name(editor: Editor, config: Config) -> dict[str, Plan]:
+    """Where graphs have tensors of one name, the first stands for all, as overrides name all."""
+    plans: dict[str, Plan] = {}
+    for plan in Planner(editor, config, opset_ceiling(editor, config)).plans():
+        with suppress(NotAWeight):
+            checked_values(plan)
+            plans.setdefault(plan.value.name or "", plan)
+    return plans
 
 
 def _work(plan: Plan, editor: Editor) -> int:

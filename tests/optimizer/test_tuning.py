@@ -115,10 +115,11 @@ def test_overrides_and_exclusions_hold_under_a_budget():
     assert "typo" in str(report)
 
 
-def test_overrides_that_break_the_budget_are_not_written():
+@pytest.mark.parametrize("verify", [True, False])
+def test_overrides_that_break_the_budget_are_not_written(verify):
     config = Config(max_error=1e-4, overrides={"first": "int4"})
     with pytest.raises(jitcore.VerificationError, match="above the budget"):
-        jitcore.optimize(perceptron(), config=config, data=samples(16))
+        jitcore.optimize(perceptron(), config=config, data=samples(16), verify=verify)
 
 
 def largest_difference(want, got):
