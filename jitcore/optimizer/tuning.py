@@ -50,6 +50,7 @@ _SMALL_SHARE = 0.02
 _BADLY_HURT = 2
 # ...up to this share of the work. Static layers also lose the gain of their neighbours.
 _FLOAT_WORK = {"dynamic": 0.35, "static": 0.1}
+_WORTH_IT = 0.9
 _HARMLESS = 0.02**2
 
 
@@ -191,7 +192,9 @@ class _Tuner:
                 tied = [name for name, p in free.items() if p.lookups and (p.product or p.others)]
                 spared = [*tied, *_smallest(free, _SMALL_SHARE)]
                 choices |= {name: INT8 for name in spared if choices[name] == floating}
-            return choices | {step.name: step.scheme for step in integer}
+            careful = choices | {step.name: step.scheme for step in integer}
+            all_fast = choices | {n: p.scheme for n, p in free.items() if p.scheme.activations}
+            return careful if careful == all_fast or self._pays(careful, all_fast) else all_fast
         # Speed was asked for, so it has the first call on the budget, beside int8 weights.
         fast = self._within_budget(dict.fromkeys(free, INT8), integer, 0) if integer else {}
         choices = {name: s if (s := fast.get(name)) and s.activations else None for name in free}
@@ -207,6 +210,10 @@ class _Tuner:
                 "stay in float."
             )
         return choices
+
+    def _pays(self, careful: Choices, fast: Choices) -> bool:
+        """Layers in float cost time, so they have to lower the real model's error too."""
+        return self._error(careful, self._rounder) < _WORTH_IT * self._error(fast, self._rounder)
 
     def _within_budget(
         self, start: Choices, steps: Sequence[Step], enough: float

@@ -221,3 +221,10 @@ def test_with_samples_int4_spares_tiny_and_tied_tensors():
     data = {"ids": np.arange(48).reshape(16, 3)}
     report = jitcore.optimize(model, config=Config(weights="int4"), data=data).report
     assert [tensor.name for tensor in report.tensors if tensor.format == "int8"] == ["tied", "tiny"]
+
+
+def test_a_layer_stays_in_float_only_if_that_lowers_the_real_error(monkeypatch):
+    wrongly_blamed = {"first": 0.0, "last": 0.0, "faint": 1.0}
+    monkeypatch.setattr("jitcore.optimizer.tuning.input_harms", lambda *_: wrongly_blamed)
+    result = jitcore.optimize(perceptron(), config=Config(activations="dynamic"), data=samples(32))
+    assert ops(result.model).count("MatMulInteger") == 3
