@@ -4,13 +4,16 @@ PYTHON ?= python3
 CUDA ?= 13
 BIN := .venv/bin
 
-.PHONY: demo test test-cuda-host test-gpu test-models bench lint
+.PHONY: demo test test-slow test-cuda-host test-gpu test-models bench lint
 
 demo: .venv/installed-runtime,hub
 	$(BIN)/python -m bench.demo $(ARGS)
 
 test: .venv/installed-dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+test-slow: .venv/installed-dev
+	$(BIN)/python -m pytest -n 2 -m slow $(ARGS)
 
 # The GPU path without a GPU. It needs g++ 12 or later, and fails rather than skips.
 test-cuda-host: .venv/installed-dev .venv/installed-cuda$(CUDA)
