@@ -8,6 +8,7 @@ from math import prod
 
 import numpy as np
 
+from jitcore.formats import scaling
 from jitcore.formats import search as constants
 from jitcore.formats.table import Array, Format
 
@@ -29,17 +30,46 @@ def group_index(
 
 
 @np.errstate(all="ignore")
-def encode(x: Array, scale: Array, zero: Array, format: Format) -> Array:
-    """ONNX QuantizeLinear with a scale and a zero point for each element; NaN counts as zero."""
-    steps = np.rint(np.nan_to_num(x.astype(np.float32) / scale))
-    codes = np.clip(steps + zero.astype(np.float32), format.lowest, format.highest)
+def encode(
+    x: Array, scale: Array, zero: Array | None, format: Format, saturate: bool = True
+) -> Array:
+    """ONNX QuantizeLinear with a positive float32 scale and a zero point for each element."""
+    x = x.astype(np.float32)
+    value = np.asarray(x / scale)
+    if format.codec == "float":
+        # ONNX adds the zero point of 4-bit floats alone. It is 0, so all it does is turn -0 to 0.
+        value = np.copysign(value, x)  # which processors disagree on for NaN
+        value = value + _ZERO if zero is not None and format.bits == 4 else value
+        return _encode_float(value, format, saturate)
+    value = np.nan_to_num(value)
+    if format.codec == "codebook":
+        codes = np.searchsorted(format.thresholds, value, side="left")
+    else:
+        steps = np.rint(value) if zero is None else np.rint(value) + zero.astype(np.float32)
+        codes = np.clip(steps, format.lowest, format.highest)
     return np.asarray(codes).astype(format.dtype)
 
 
+def _encode_float(value: Array, format: Format, saturate: bool) -> Array:
+    """The nearest code, ties to even. NaN keeps its sign; without a code it is the highest."""
+    if format.nan_code is None:
+        value, saturate = np.where(np.isnan(value), _INFINITY, value), True
+    if saturate:
+        value = np.where(np.abs(value) > format.highest, np.copysign(format.highest, value), value)
+    return np.asarray(value, np.float32).astype(format.dtype)
+
+
 @np.errstate(all="ignore")
-def decode(codes: Array, scale: Array, zero: Array) -> Array:
-    """ONNX DequantizeLinear with a scale and a zero point for each element."""
-    return np.asarray((codes.astype(np.float32) - zero.astype(np.float32)) * scale)
+def decode(codes: Array, scale: Array, zero: Array | None, format: Format | None = None) -> Array:
+    """ONNX DequantizeLinear with a float32 scale and a zero point for each element.
+
+    Only a code book needs its `format`. Which NaN a NaN code gives is left open.
+    """
+    if format is not None and format.codec == "codebook":
+        value = np.array(format.codebook, np.float32)[codes.astype(np.intp)]
+    else:
+        value = codes.astype(np.float32)
+    return np.asarray((value if zero is None else value - zero.astype(np.float32)) * scale)
 
 
 @np.errstate(all="ignore")
@@ -64,38 +94,70 @@ def fit(low: np.float32, high: np.float32, format: Format, symmetric: bool) -> t
     return float(scale), min(int(np.rint(np.float32(format.lowest) - low / scale)), format.highest)
 
 
-def search(x: Array, minmax: float, zero: int, format: Format, group_size: int) -> float:
-    """The `mse` scale of one group: the best of a greedy walk over multiples of `minmax`."""
-    if not constants.SMALLEST_SCALE <= minmax <= constants.LARGEST_SCALE:
+@np.errstate(under="ignore")
+def search(
+    x: Array,
+    minmax: float,
+    zero: int,
+    format: Format,
+    group_size: int,
+    tensor_scale: np.float32 | None = None,
+) -> float:
+    """The `mse` scale of one group: the best of a greedy walk over multiples of `minmax`.
+
+    `minmax` and the result are scales as they are stored, so without the tensor scale.
+    """
+    base = scaling.widen(np.array(minmax, np.float32), tensor_scale)
+    if not constants.SMALLEST_SCALE <= base <= constants.LARGEST_SCALE:
         return minmax
-    base, zero_point = np.float32(minmax), np.array(zero)
+    zero_point = np.array(zero) if format.codec == "integer" else None
+    unit = np.float32(constants.resolution(format)) / base
+
+    def trial(ratio: float) -> Array:
+        return scaling.store(np.array(np.float32(minmax) * np.float32(ratio)), format)
 
     def squared_error(ratio: float) -> int:
-        scale = np.array(base * np.float32(ratio))
-        restored = decode(encode(x, scale, zero_point, format), scale, zero_point)
-        error = (x - restored) * (np.float32(constants.RESOLUTION) / base)
+        scale = scaling.widen(trial(ratio), tensor_scale)
+        restored = decode(encode(x, scale, zero_point, format), scale, zero_point, format)
+        error = (x - restored) * unit
         return int((error * error).astype(np.int64).sum())
 
     ratio, best = 1.0, squared_error(1.0)
     best -= constants.MARGIN_PER_ELEMENT * group_size + (best >> constants.MARGIN_SHIFT)
-    for offset in constants.OFFSETS:
+    for offset in constants.offsets(format):
         if (total := squared_error(ratio + offset)) < best:
             ratio, best = ratio + offset, total
-    return float(base * np.float32(ratio))
+    return float(trial(ratio))
+
+
+def find_tensor_scale(x: Array, format: Format) -> np.float32 | None:
+    """The scale over all blocks of finite `x`, if the format has one."""
+    largest = np.abs(x.astype(np.float32)).max(initial=0)
+    return scaling.fit_tensor_scale(largest, format) if format.has_tensor_scale else None
 
 
 def find_parameters(
     x: Array, format: Format, axis: int | None, block_size: int | None, symmetric: bool, method: str
 ) -> tuple[Array, Array]:
-    """The scales and zero points of finite `x`."""
+    """The scales, as they are stored, and the zero points of finite `x`.
+
+    Only integer formats can be affine. The zero points of the others are 0, and are not used.
+    """
     x = x.astype(np.float32)
     index, scale_shape = group_index(x.shape, axis, block_size)
     scales, zeros = np.empty(scale_shape, np.float32), np.empty(scale_shape, np.int32)
     group_size = int(np.count_nonzero(index == 0))
+    tensor_scale = find_tensor_scale(x, format)
     for group in range(scales.size):
         values = x[index == group]
-        scale, zero = fit(values.min(initial=0), values.max(initial=0), format, symmetric)
+        largest = np.array(np.abs(values).max(initial=0))
+        if tensor_scale is not None:
+            scale, zero = float(scaling.fit_e4m3(largest, tensor_scale, format)), 0
+        elif format.scaling == "e8m0":
+            scale, zero = float(scaling.fit_e8m0(largest, format)), 0
+        else:
+            scale, zero = fit(values.min(initial=0), values.max(initial=0), format, symmetric)
         if method == "mse":
-            scale = search(values, scale, zero, format, group_size)
+            scale = search(values, scale, zero, format, group_size, tensor_scale)
         scales.flat[group], zeros.flat[group] = scale, zero
-    return scales, zeros.astype(format.dtype)
+    return scales.astype(format.scale_dtype), zeros.astype(format.dtype)

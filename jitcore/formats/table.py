@@ -1,13 +1,20 @@
 """One row for each format that values can be quantized to."""
 
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeAlias
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
+Scaling: TypeAlias = Literal["float32", "e8m0", "e4m3"]
+
+SCALE_TYPES: dict[Scaling, np.dtype[Any]] = {
+    "float32": np.dtype(np.float32),
+    "e8m0": np.dtype(ml_dtypes.float8_e8m0fnu),
+    "e4m3": np.dtype(ml_dtypes.float8_e4m3fn),  # each times the tensor's one float32 scale
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,40 +22,111 @@ class Format:
     """A number format. `codec` names the encoder and decoder that each back end supplies."""
 
     name: str
-    dtype: np.dtype[Any]
-    codec: str
+    dtype: np.dtype[Any]  # of the codes
+    codec: Literal["integer", "float", "codebook"]
     bits: int
+    # The least and the greatest finite value of a code, in units of the scale.
     lowest: int
     highest: int
 
+    # Floats: a sign bit, an exponent with this bias, and a mantissa. Exponent 0 is subnormal.
+    mantissa_bits: int = 0
+    bias: int = 0
+    nan_code: int | None = None  # without its sign, unless NaN takes the place of -0
+    infinity_code: int | None = None
+
+    codebook: tuple[float, ...] = ()  # the value of each code, ascending
+
+    scaling: Scaling = "float32"
+    block_size: int | None = None  # by default; the only one allowed unless scales are float32
+
     @property
     def signed(self) -> bool:
+        """Whether a code can stand for a negative value without a zero point."""
         return self.lowest < 0
 
     @property
     def middle(self) -> int:
-        """The code of zero in a symmetric range."""
+        """The zero point of a symmetric range."""
         return (self.lowest + self.highest + 1) // 2
 
     @property
     def codes_per_byte(self) -> int:
         return max(1, 8 // self.bits)
 
+    @property
+    def has_negative_zero(self) -> bool:
+        return self.codec == "float" and self.nan_code != 1 << (self.bits - 1)
+
+    @property
+    def highest_exponent(self) -> int:
+        return self.highest.bit_length() - 1
+
+    @property
+    def thresholds(self) -> Array:
+        """The float32 midpoints of the code book. A value above `k` of them has code `k`."""
+        values = np.array(self.codebook, np.float32)
+        return np.asarray((values[:-1] + values[1:]) / np.float32(2))
+
+    @property
+    def scale_dtype(self) -> np.dtype[Any]:
+        return SCALE_TYPES[self.scaling]
+
+    @property
+    def has_tensor_scale(self) -> bool:
+        return self.scaling == "e4m3"
+
     def steps(self, symmetric: bool) -> int:
-        """How many steps span the largest magnitude, or for an affine range all the values."""
+        """How many scales span the largest magnitude, or for an affine range all the values."""
         return self.highest - (self.middle if symmetric else self.lowest)
 
     def packed_bytes(self, count: int) -> int:
         return (count * self.bits + 7) // 8
 
 
+def _integer(kind: type) -> Format:
+    info = ml_dtypes.iinfo(kind)
+    return Format(np.dtype(kind).name, np.dtype(kind), "integer", info.bits, info.min, info.max)
+
+
+def _float(kind: type, nan: int | None = None, infinity: int | None = None) -> Format:
+    info = ml_dtypes.finfo(kind)
+    shared = np.dtype(kind).name, np.dtype(kind), "float", info.bits, int(info.min), int(info.max)
+    return Format(*shared, info.nmant, 1 - info.minexp, nan, infinity)  # type: ignore[arg-type]
+
+
+_E4M3 = _float(ml_dtypes.float8_e4m3fn, nan=0x7F)
+_E2M1 = _float(ml_dtypes.float4_e2m1fn)
+
+# Quantiles of the normal distribution, from QLoRA (Dettmers et al. 2023, appendix E).
+_NORMAL_FLOAT4 = (
+    *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),
+    *(-0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0),
+    *(0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224),
+    *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
+)
+_UINT4 = np.dtype(ml_dtypes.uint4)
+
 FORMATS = {
     row.name: row
     for row in (
-        Format("int8", np.dtype(np.int8), "integer", 8, -128, 127),
-        Format("uint8", np.dtype(np.uint8), "integer", 8, 0, 255),
-        Format("int4", np.dtype(ml_dtypes.int4), "integer", 4, -8, 7),
-        Format("uint4", np.dtype(ml_dtypes.uint4), "integer", 4, 0, 15),
+        _integer(np.int8),
+        _integer(np.uint8),
+        _integer(ml_dtypes.int4),
+        _integer(ml_dtypes.uint4),
+        _integer(ml_dtypes.int2),
+        _integer(ml_dtypes.uint2),
+        _integer(np.int16),
+        _integer(np.uint16),
+        _E4M3,
+        _float(ml_dtypes.float8_e4m3fnuz, nan=0x80),
+        _float(ml_dtypes.float8_e5m2, nan=0x7E, infinity=0x7C),
+        _float(ml_dtypes.float8_e5m2fnuz, nan=0x80),
+        _E2M1,
+        replace(_E4M3, name="mxfp8", scaling="e8m0", block_size=32),
+        replace(_E2M1, name="mxfp4", scaling="e8m0", block_size=32),
+        replace(_E2M1, name="nvfp4", scaling="e4m3", block_size=16),
+        Format("nf4", _UINT4, "codebook", 4, -1, 1, codebook=_NORMAL_FLOAT4, block_size=64),
     )
 }
 
