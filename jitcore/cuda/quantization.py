@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from jitcore.cuda import structs
 from jitcore.cuda.device import DeviceArray
 from jitcore.cuda.launcher import Kernel, blocks_for, kernel
 from jitcore.cuda.tiling import (
@@ -21,21 +22,13 @@ from jitcore.cuda.tiling import (
     plan_for,
     shares_bytes,
 )
-from jitcore.formats import FLOAT_TYPES, FORMATS, Format, Layout, search
+from jitcore.formats import FLOAT_TYPES, FORMATS, Format, Layout, layout_of, scaling
 
 Allocate: TypeAlias = Callable[[int, Any], DeviceArray]
 
 CODE_PADDING = 4  # codes that share bytes are merged by atomics, which take whole words
 _SEARCH_BYTES = 16  # the kernels' struct Search
 _TYPE_NUMBERS = {dtype: number for number, dtype in enumerate(FLOAT_TYPES)}
-_SEARCH_CONSTANTS: dict[str, int | str] = {
-    "OFFSETS": ",".join(f"{offset.hex()}f" for offset in search.OFFSETS),
-    "RESOLUTION": f"{float(search.RESOLUTION).hex()}f",
-    "MARGIN_PER_ELEMENT": search.MARGIN_PER_ELEMENT,
-    "MARGIN_SHIFT": search.MARGIN_SHIFT,
-    "SMALLEST_SCALE": f"{search.SMALLEST_SCALE.hex()}f",
-    "LARGEST_SCALE": f"{search.LARGEST_SCALE.hex()}f",
-}
 
 
 class Buffers(NamedTuple):
@@ -43,24 +36,36 @@ class Buffers(NamedTuple):
     codes: DeviceArray
     scale: DeviceArray
     zero_point: DeviceArray | None
+    tensor_scale: np.float32 | None = None
 
     @property
     def typed_values(self) -> tuple[DeviceArray, int]:
         return self.values, _TYPE_NUMBERS[self.values.dtype]
 
 
-def encode(buffers: Buffers, format: Format, layout: Layout) -> None:
+def encode(buffers: Buffers, format: Format, layout: Layout, saturate: bool = True) -> None:
     """Write the codes of the values, with the scales and zero points given."""
     outputs = _prepared_codes(buffers, format, layout)
     arguments = *buffers.typed_values, *outputs, buffers.scale, buffers.zero_point
-    _sweep("encode.cu", "encode", plan_for(layout), format, *arguments)
+    row = structs.row(format, buffers.tensor_scale, saturate)
+    _sweep("encode.cu", "encode", plan_for(layout), row, *arguments)
 
 
 def decode(buffers: Buffers, format: Format, layout: Layout) -> None:
     """Write the values of the codes."""
     # One store for each vector, so that a warp fills whole sectors at once.
     plan = plan_for(layout, WIDTH if buffers.values.itemsize == 2 else NARROW_WIDTH)
-    _sweep("decode.cu", "decode", plan, format, *buffers.typed_values, *buffers[1:])
+    arguments = *buffers.typed_values, buffers.codes, buffers.scale, buffers.zero_point
+    _sweep("decode.cu", "decode", plan, structs.row(format, buffers.tensor_scale), *arguments)
+
+
+def find_tensor_scale(values: DeviceArray, format: Format, allocate: Allocate) -> np.float32 | None:
+    """The scale over all blocks, or None if a value is not finite. This waits."""
+    reach, plan = _zeros(allocate, 1, np.uint32), plan_for(layout_of((values.size,), None, None))
+    arguments = values, _TYPE_NUMBERS[values.dtype], reach, reach, True
+    _sweep("totals.cu", "ranges", plan, structs.row(format), *arguments)
+    largest = reach.get().view(np.float32)[0]
+    return scaling.fit_tensor_scale(largest, format) if np.isfinite(largest) else None
 
 
 def fit_and_encode(
@@ -74,26 +79,27 @@ def fit_and_encode(
     """Write scales, zero points and codes, and wait. Return False if a value is not finite."""
     failed = _zeros(allocate, 1, np.uint32)
     values, parameters = buffers.typed_values, (buffers.scale, buffers.zero_point)
+    row, trials = structs.row(format, buffers.tensor_scale), structs.trials(format)
     arguments: tuple[Any, ...]
     if plan := one_pass_plan(layout):
         outputs = *_prepared_codes(buffers, format, layout), *parameters
-        arguments = *values, *outputs, symmetric, failed
-        _sweep("quantize.cu", "quantize", plan, format, *arguments, SEARCH=searching)
+        arguments = *values, *outputs, symmetric, failed, trials
+        _sweep("quantize.cu", "quantize", plan, row, *arguments, SEARCH=searching)
         return not failed.get()[0]
 
     plan, groups = plan_for(layout), layout.groups
     aboves, belows = _zeros(allocate, groups, np.uint32), _zeros(allocate, groups, np.uint32)
     searches = allocate(groups * _SEARCH_BYTES, np.uint8) if searching else None
-    _sweep("totals.cu", "ranges", plan, format, *values, aboves, belows, symmetric)
+    _sweep("totals.cu", "ranges", plan, row, *values, aboves, belows, symmetric)
     arguments = aboves, belows, *parameters, searches, symmetric, failed
-    _for_groups("fit_groups", groups, format, *arguments)
+    _for_groups("fit_groups", groups, row, *arguments)
     if searching:
         totals = _zeros(allocate, groups, np.uint64)
-        for trial in range(1 + len(search.OFFSETS)):
-            arguments = *values, searches, buffers.zero_point, trial, totals
-            _sweep("totals.cu", "errors", plan, format, *arguments)
-            arguments = totals, searches, buffers.scale, trial, layout.group_size
-            _for_groups("judge_groups", groups, format, *arguments)
+        for trial in range(trials.total):
+            arguments = *values, searches, buffers.zero_point, trial, totals, trials
+            _sweep("totals.cu", "errors", plan, row, *arguments)
+            arguments = totals, searches, buffers.scale, trial, layout.group_size, trials
+            _for_groups("judge_groups", groups, row, *arguments)
     encode(buffers, format, layout)
     return not failed.get()[0]
 
@@ -103,13 +109,14 @@ def are_usable(
 ) -> bool:
     """Whether every scale is positive and finite, and every zero point a code. This waits."""
     failed = _zeros(allocate, 1, np.uint32)
-    _for_groups("check_groups", scale.size, format, scale, zero_point, failed)
+    _for_groups("check_groups", scale.size, structs.row(format), scale, zero_point, failed)
     return not failed.get()[0]
 
 
 def unpack(data: DeviceArray, codes: DeviceArray, format: Format) -> None:
     """Write a byte for each packed code."""
-    arguments = data, codes, codes.size, format.bits, format.lowest
+    sign = -format.lowest if format.codec == "integer" else 0
+    arguments = data, codes, codes.size, format.bits, sign
     kernel("unpack.cu", "unpack").launch(blocks_for(codes.size), *arguments)
 
 
@@ -118,7 +125,7 @@ def variants() -> Iterator[Kernel]:
     runs, blocks = Walk("RUNS", WIDTH), Walk("BLOCKS", WIDTH)
     columns, long_runs = Walk("COLUMNS", NARROW_WIDTH), Walk("RUNS", WIDTH, LONG_RUN_THREADS)
     narrow = Walk("RUNS", NARROW_WIDTH), Walk("BLOCKS", NARROW_WIDTH)
-    for codec in sorted({format.codec for format in FORMATS.values()}):
+    for codec in dict.fromkeys(map(structs.codec, FORMATS.values())):
         for walk in (runs, blocks, columns):
             yield _walking("encode.cu", "encode", codec, walk)
         for walk in (runs, blocks, columns, *narrow):
@@ -135,28 +142,24 @@ def variants() -> Iterator[Kernel]:
 
 
 def _sweep(
-    file: str, name: str, plan: Plan, format: Format, *arguments: Any, **defines: int
+    file: str, name: str, plan: Plan, row: structs.Row, *arguments: Any, **defines: int
 ) -> None:
-    found = _walking(file, name, format.codec, plan.walk, **defines)
-    found.launch(blocks_for(plan.tiling.steps, 1), *arguments, _struct(format), tuple(plan.tiling))
+    found = _walking(file, name, row.codec, plan.walk, **defines)
+    found.launch(blocks_for(plan.tiling.steps, 1), *arguments, row.fields, tuple(plan.tiling))
 
 
-def _for_groups(name: str, groups: int, format: Format, *arguments: Any) -> None:
-    found = _with_codec("groups.cu", name, format.codec)
-    found.launch(blocks_for(groups), *arguments, groups, _struct(format))
+def _for_groups(name: str, groups: int, row: structs.Row, *arguments: Any) -> None:
+    found = _with_codec("groups.cu", name, row.codec)
+    found.launch(blocks_for(groups), *arguments, groups, row.fields)
 
 
-def _walking(file: str, name: str, codec: str, walk: Walk, **defines: int) -> Kernel:
+def _walking(file: str, name: str, codec: structs.Codec, walk: Walk, **defines: int) -> Kernel:
     shape: dict[str, int | str] = {"WALK": walk.kind, "WIDTH": walk.width, "THREADS": walk.threads}
     return _with_codec(file, name, codec, **shape, **defines)
 
 
-def _with_codec(file: str, name: str, codec: str, /, **defines: int | str) -> Kernel:
-    return kernel(file, name, CODEC=f"{codec}_codec", **_SEARCH_CONSTANTS, **defines)
-
-
-def _struct(format: Format) -> tuple[int, int, int]:
-    return format.bits, format.lowest, format.highest
+def _with_codec(file: str, name: str, codec: structs.Codec, /, **defines: int | str) -> Kernel:
+    return kernel(file, name, **structs.macros(codec), **defines)
 
 
 def _prepared_codes(buffers: Buffers, format: Format, layout: Layout) -> tuple[DeviceArray, bool]:

@@ -20,8 +20,15 @@ from jitcore.quant.checks import Parameters
 
 
 def code_type(format: Format) -> np.dtype[Any]:
-    """CuPy has no types narrower than a byte, so there such a code takes a whole one."""
+    """CuPy lacks the narrow types: such an integer takes a byte there, and a float is its bits."""
+    if format.codec != "integer":
+        return np.dtype(np.uint8)
     return format.dtype if format.bits >= 8 else np.dtype(np.int8 if format.signed else np.uint8)
+
+
+def scale_type(format: Format) -> np.dtype[Any]:
+    """Scales that are stored in a byte are their bits too."""
+    return np.dtype(np.float32 if format.scaling == "float32" else np.uint8)
 
 
 def to_host(value: Any, name: str) -> Any:
@@ -33,7 +40,16 @@ def parameters_to_device(parameters: Parameters, format: Format) -> Parameters:
     """Copies of host parameters on the current device."""
     zeros = parameters.zero_point
     zero_point = None if zeros is None else device_copy(zeros.astype(code_type(format)))
-    return parameters._replace(scale=device_copy(parameters.scale), zero_point=zero_point)
+    scale = device_copy(parameters.scale.view(scale_type(format)))
+    return parameters._replace(scale=scale, zero_point=zero_point)
+
+
+def parameters_to_host(parameters: Parameters, format: Format) -> Parameters:
+    """Copies of device parameters on the host, in the format's own types."""
+    zeros = parameters.zero_point
+    zero_point = None if zeros is None else download(zeros).astype(format.dtype)
+    scale = download(parameters.scale).view(format.scale_dtype)
+    return parameters._replace(scale=scale, zero_point=zero_point)
 
 
 def as_floats(value: Any, name: str) -> DeviceArray:
@@ -80,7 +96,7 @@ def adopt_parameters(
         fits = (array.shape, array.dtype, array.device.id) == (expected, dtype, here)
         return _copy(array) if fits else None
 
-    scales = adopted(scale, "scale", np.float32)
+    scales = adopted(scale, "scale", scale_type(format))
     zeros = adopted(zero_point, "zero_point", code_type(format))
     if scales is None or (zeros is None and zero_point is not None):
         return None
@@ -88,13 +104,14 @@ def adopt_parameters(
     return Parameters(scales, zeros, axis, block_size) if usable else None
 
 
-def encode(values: DeviceArray, format: Format, parameters: Parameters) -> DeviceArray:
+def encode(
+    values: DeviceArray, format: Format, parameters: Parameters, saturate: bool
+) -> DeviceArray:
     """The packed codes for parameters on the current device."""
-    scale, zero_point, axis, block_size = parameters
     data = _allocate_codes(values.size, format)
     if values.size:
-        buffers = quantization.Buffers(values, data, scale, zero_point)
-        quantization.encode(buffers, format, layout_of(values.shape, axis, block_size))
+        layout = layout_of(values.shape, parameters.axis, parameters.block_size)
+        quantization.encode(_buffers(values, data, parameters), format, layout, saturate)
     return data
 
 
@@ -108,12 +125,19 @@ def fit_and_encode(
 ) -> tuple[DeviceArray, Parameters]:
     """The packed codes of an array with elements, and the parameters found for them."""
     layout = layout_of(values.shape, axis, block_size)
-    data, scale = _allocate_codes(values.size, format), device_empty(layout.scale_shape, np.float32)
+    tensor_scale = None
+    if format.has_tensor_scale:
+        tensor_scale = quantization.find_tensor_scale(values, format, device_empty)
+        if tensor_scale is None:
+            checks.reject_non_finite(values.get())
+    data = _allocate_codes(values.size, format)
+    scale = device_empty(layout.scale_shape, scale_type(format))
     zeros = None if symmetric and format.signed else device_empty(scale.shape, code_type(format))
-    buffers = quantization.Buffers(values, data, scale, zeros)
+    parameters = Parameters(scale, zeros, axis, block_size, tensor_scale)
+    buffers = _buffers(values, data, parameters)
     if not quantization.fit_and_encode(buffers, format, layout, symmetric, search, device_empty):
         checks.reject_non_finite(values.get())
-    return data, Parameters(scale, zeros, axis, block_size)
+    return data, parameters
 
 
 def as_output(out: Any, data: DeviceArray) -> DeviceArray:
@@ -135,12 +159,11 @@ def decode(data: DeviceArray, format: Format, parameters: Parameters, out: Devic
     """Fill `out`, which may have any strides and may overlap the inputs."""
     if not out.size:
         return
-    scale, zero_point, axis, block_size = parameters
-    inputs = (part for part in (data, scale, zero_point) if part is not None)
+    inputs = (part for part in (data, parameters.scale, parameters.zero_point) if part is not None)
     direct = _is_dense(out) and not any(_overlap(out, part) for part in inputs)
     result = out if direct else device_empty(out.shape, out.dtype)
-    buffers = quantization.Buffers(result, data, scale, zero_point)
-    quantization.decode(buffers, format, layout_of(out.shape, axis, block_size))
+    layout = layout_of(out.shape, parameters.axis, parameters.block_size)
+    quantization.decode(_buffers(result, data, parameters), format, layout)
     if not direct:
         _assign(out, result)
 
@@ -148,11 +171,15 @@ def decode(data: DeviceArray, format: Format, parameters: Parameters, out: Devic
 def unpack(data: DeviceArray, format: Format, shape: tuple[int, ...]) -> DeviceArray:
     """The codes in `data`: a view of it where they fill whole bytes."""
     if format.codes_per_byte == 1:
-        return data.view(format.dtype).reshape(shape)
+        return data.view(code_type(format)).reshape(shape)
     with on_device_of(data):
         codes = device_empty(shape, code_type(format))
         quantization.unpack(data, codes, format)
         return codes
+
+
+def _buffers(values: DeviceArray, data: DeviceArray, given: Parameters) -> quantization.Buffers:
+    return quantization.Buffers(values, data, given.scale, given.zero_point, given.tensor_scale)
 
 
 def _allocate_codes(count: int, format: Format) -> DeviceArray:

@@ -102,5 +102,21 @@ DEVICE void store(T* address, Vector<T, N> values) {
     for (int i = 0; i < COUNT; ++i) reinterpret_cast<W*>(address)[i] = words[i];
 }
 
+// The compiler takes plain stores apart, to share their pieces among branches; it keeps this one.
+template <int N, class T>
+DEVICE void store_whole(T* address, Vector<T, N> values) {
+    using W = typename Word<sizeof(values)>::type;
+    constexpr int COUNT = sizeof(values) / sizeof(W);
+    const auto words = bit_cast<Vector<W, COUNT>>(values);
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) {
+#ifdef __CUDACC__
+        __stwb(reinterpret_cast<W*>(address) + i, words[i]);
+#else
+        reinterpret_cast<W*>(address)[i] = words[i];
+#endif
+    }
+}
+
 // How far an address is past the last multiple of WIDEST.
 DEVICE int misalignment(const void* address) { return int(u64(address) % WIDEST); }

@@ -5,6 +5,8 @@
 template <int BYTES> struct Unsigned { using type = typename Word<BYTES>::type; };
 template <> struct Unsigned<8> { using type = u64; };
 
+using Codes = u32[WIDTH];
+
 // The codes of one vector, low bits first.
 template <int BITS>
 struct Packing {
@@ -32,10 +34,13 @@ struct Packing {
 
     // With `merge`, slabs or rows meet inside bytes. The codes then start as zeros, are padded to
     // whole words, and no word is written both plainly and atomically.
-    static DEVICE void write(u8* codes, bool merge, const Tile& tile, int v, Bits word) {
+    static DEVICE void write(u8* codes, bool merge, const Tile& tile, int v, const Codes& vector) {
+        Bits word = 0;
+        UNROLLED(i, WIDTH) word |= placed(vector[i], i);
         const i64 index = tile.index(v);
         const int begin = tile.begin(v), end = tile.end(v);
-        if (tile.whole || (WALK == RUNS && end - begin == WIDTH)) {
+        const bool full = tile.whole || (WALK == RUNS && end - begin == WIDTH);
+        if (full && (sizeof(Bits) >= sizeof(u32) || !merge)) {
             *reinterpret_cast<Bits*>(codes + byte_of(index)) = word;
             return;
         }
@@ -55,4 +60,37 @@ struct Packing {
 
     static DEVICE i64 byte_of(i64 index) { return i64(u64(index) / PER_BYTE); }
     static DEVICE int bit_of(i64 index, int unit) { return int(index * BITS & (unit - 1)); }
+};
+
+template <>
+struct Packing<16> {
+    using Bits = Vector<u32, WIDTH / 2>;
+
+    static DEVICE u32 get(const Bits& words, int i) { return words[i / 2] >> i % 2 * 16 & 0xffff; }
+
+    static DEVICE void read(const u8* codes, const Tile& tile, Bits (&words)[VECTORS]) {
+        const u16* source = reinterpret_cast<const u16*>(codes);
+        UNROLLED(v, VECTORS) words[v] = {};
+        if (tile.whole) {
+            UNROLLED(v, VECTORS) {
+                const u32* address = reinterpret_cast<const u32*>(source + tile.index(v));
+                if (v < tile.count) words[v] = load<WIDTH / 2>(address);
+            }
+            return;
+        }
+        UNROLLED(v, VECTORS) UNROLLED(i, WIDTH) {
+            if (tile.holds(v, i)) words[v][i / 2] |= u32(source[tile.index(v) + i]) << i % 2 * 16;
+        }
+    }
+
+    static DEVICE void write(u8* codes, bool, const Tile& tile, int v, const Codes& vector) {
+        u16* target = reinterpret_cast<u16*>(codes) + tile.index(v);
+        if (tile.whole) {
+            Bits words;
+            UNROLLED(i, WIDTH / 2) words[i] = (vector[2 * i] & 0xffff) | vector[2 * i + 1] << 16;
+            store_whole(reinterpret_cast<u32*>(target), words);
+            return;
+        }
+        UNROLLED(i, WIDTH) if (tile.holds(v, i)) target[i] = u16(vector[i]);
+    }
 };

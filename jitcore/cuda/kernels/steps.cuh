@@ -9,7 +9,6 @@
 // are ordered like the floats, and NaN is the largest. Symmetric ranges have it all in `above`.
 DEVICE void find_ranges(const Tiling& tiling, const Values& x, bool symmetric, u32 (&above)[GROUPS],
                         u32 (&below)[GROUPS]) {
-    const u32 sign = 0x80000000u;
     const Maximum larger;
     int highest[GROUPS] = {};
     u32 lowest[GROUPS] = {};
@@ -20,7 +19,7 @@ DEVICE void find_ranges(const Tiling& tiling, const Values& x, bool symmetric, u
         lowest[g] = larger(lowest[g], bits);
     }
     UNROLLED(g, GROUPS) {
-        const u32 depth = larger(lowest[g], sign) - sign;
+        const u32 depth = larger(lowest[g], SIGN_BIT) - SIGN_BIT;
         above[g] = symmetric ? larger(highest[g], depth) : highest[g];
         below[g] = symmetric ? 0 : depth;
     }
@@ -47,29 +46,25 @@ DEVICE void find_errors(const Tiling& tiling, const Tile& tile, const Values& x,
     combine_in_team(tiling, errors, Sum());
 }
 
-template <int BITS>
-DEVICE void write_packed(u8* codes, bool merge, const Tile& tile, int v,
-                         const u32 (&vector)[WIDTH]) {
-    typename Packing<BITS>::Bits word = 0;
-    UNROLLED(i, WIDTH) word |= Packing<BITS>::placed(vector[i], i);
-    Packing<BITS>::write(codes, merge, tile, v, word);
-}
-
 DEVICE void write_codes(u8* codes, bool merge, const Tile& tile, const Values& x,
                         const Codec& codec, const Parameters (&parameters)[GROUPS]) {
     Divisor divisors[GROUPS];
     UNROLLED(g, GROUPS) divisors[g] = divisor_of(parameters[g].scale);
     UNROLLED(v, VECTORS) {
         if (v >= tile.count) break;
-        u32 vector[WIDTH];
+        Codes vector;
         UNROLLED(i, WIDTH) {
             const int g = group_of(v, i);
-            vector[i] = codec.encode(divide(x[v][i], divisors[g]), parameters[g].zero);
+            vector[i] = codec.encode(x[v][i], divide(x[v][i], divisors[g]), parameters[g].zero);
         }
-        if (codec.format.bits == 8) {
-            write_packed<8>(codes, merge, tile, v, vector);
+        if (has_width<16>(codec.format)) {
+            Packing<16>::write(codes, merge, tile, v, vector);
+        } else if (has_width<8>(codec.format)) {
+            Packing<8>::write(codes, merge, tile, v, vector);
+        } else if (has_width<2>(codec.format)) {
+            Packing<2>::write(codes, merge, tile, v, vector);
         } else {
-            write_packed<4>(codes, merge, tile, v, vector);
+            Packing<4>::write(codes, merge, tile, v, vector);
         }
     }
 }

@@ -19,7 +19,8 @@ KERNEL ranges(const void* __restrict__ values, int type, u32* aboves, u32* below
 }
 
 KERNEL errors(const void* __restrict__ values, int type, const Search* __restrict__ searches,
-              const u8* __restrict__ zeros, int trial, u64* totals, Format format, Tiling tiling) {
+              const void* __restrict__ zeros, int trial, u64* totals, Trials trials, Format format,
+              Tiling tiling) {
     const Codec codec{format};
     EACH_STEP(step) {
         const Tile tile(tiling, step);
@@ -30,9 +31,9 @@ KERNEL errors(const void* __restrict__ values, int type, const Search* __restric
         UNROLLED(g, GROUPS) {
             const bool real = tile.has_group(g);
             const Search search = real ? searches[tile.group(g)] : Search{0, 1.0f, 1.0f};
-            const u32 stored = zeros && real ? zeros[tile.group(g)] : 0;
-            parameters[g] = {search.scale(trial), zero_point(codec, stored)};
-            unit[g] = search.unit();
+            const u32 stored = real ? load_zero(format, zeros, tile.group(g)) : 0;
+            parameters[g] = {search.scale(format, trials, trial), decode_zero(codec, stored)};
+            unit[g] = search.unit(format, trials);
         }
         u64 sums[GROUPS];
         find_errors(tiling, tile, x, codec, parameters, unit, sums);

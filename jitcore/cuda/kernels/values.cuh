@@ -1,6 +1,7 @@
 // Moving a thread's floats between memory and registers. The type is an argument, the same for all
 // threads: it costs one branch for 32 elements, and one compilation serves every type.
 #pragma once
+#include "codecs.cuh"
 #include "tiles.cuh"
 
 using Values = float[VECTORS][WIDTH];
@@ -8,13 +9,23 @@ using Values = float[VECTORS][WIDTH];
 // In the order of FLOAT_TYPES in formats/table.py.
 enum FloatType { FLOAT16, BFLOAT16, FLOAT32, FLOAT64 };
 
+// A GPU's conversions may drop the sign of NaN, which the codes of floats keep.
+template <class T>
+DEVICE float as_float(T x) {
+    const float value = widen(x);
+    if (!Codec::IS_FLOAT || sizeof(T) == sizeof(float)) return value;
+    const auto halves = bit_cast<Vector<u16, sizeof(T) / 2>>(x);
+    const u32 sign = u32(halves[sizeof(T) / 2 - 1]) << 16 & SIGN_BIT;
+    return __uint_as_float((__float_as_uint(value) & ~SIGN_BIT) | sign);
+}
+
 template <class T>
 DEVICE void read_as(const void* memory, const Tile& tile, Values& x) {
     const T* source = static_cast<const T*>(memory);
     if (!tile.whole) {
         UNROLLED(v, VECTORS) {
             const T* vector = source + tile.index(v);
-            UNROLLED(i, WIDTH) x[v][i] = widen(tile.holds(v, i) ? vector[i] : T{});
+            UNROLLED(i, WIDTH) x[v][i] = as_float(tile.holds(v, i) ? vector[i] : T{});
         }
         return;
     }
@@ -27,7 +38,7 @@ DEVICE void read_as(const void* memory, const Tile& tile, Values& x) {
     }
     UNROLLED(v, VECTORS) {
         const auto vector = bit_cast<Vector<T, WIDTH>>(words[v]);
-        UNROLLED(i, WIDTH) x[v][i] = widen(vector[i]);
+        UNROLLED(i, WIDTH) x[v][i] = as_float(vector[i]);
     }
 }
 
@@ -47,7 +58,7 @@ DEVICE void read_as<float64>(const void* memory, const Tile& tile, Values& x) {
         }
         UNROLLED(i, WIDTH) {
             UNROLLED(v, VECTORS - 1) x[v][i] = x[v + 1][i];
-            x[VECTORS - 1][i] = widen(vector[i]);
+            x[VECTORS - 1][i] = as_float(vector[i]);
         }
     }
 }
@@ -58,21 +69,6 @@ DEVICE void read_values(const void* memory, int type, const Tile& tile, Values& 
     if (type == FLOAT16) return read_as<float16>(memory, tile, x);
     if (type == BFLOAT16) return read_as<bfloat16>(memory, tile, x);
     read_as<float64>(memory, tile, x);
-}
-
-// The compiler takes plain stores apart, to share their pieces among the branches for the types.
-template <class T>
-DEVICE void store_whole(T* address, Vector<T, WIDTH> vector) {
-    using W = typename Word<sizeof(vector)>::type;
-    constexpr int COUNT = sizeof(vector) / sizeof(W);
-    const auto words = bit_cast<Vector<W, COUNT>>(vector);
-    UNROLLED(i, COUNT) {
-#ifdef __CUDACC__
-        __stwb(reinterpret_cast<W*>(address) + i, words[i]);
-#else
-        reinterpret_cast<W*>(address)[i] = words[i];
-#endif
-    }
 }
 
 template <class T>

@@ -149,7 +149,11 @@ inline int __float2int_rz(float x) {
 }
 inline int __float2int_rn(float x) { return __float2int_rz(rintf(x)); }
 
-inline float half_to_float(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
+// A GPU may turn every NaN into the same one.
+inline float half_to_float(unsigned short bits) {
+    const float x = __builtin_bit_cast(_Float16, bits);
+    return x == x ? x : __uint_as_float(0x7fffffff);
+}
 inline unsigned short float_to_half(float x) {
     return __builtin_bit_cast(unsigned short, _Float16(x));
 }
