@@ -10,7 +10,7 @@ import typer
 import jitcore
 from jitcore.cli.progress import progress_bar
 from jitcore.cli.terminal import errors_as_exit_codes, show_lines, show_pairs
-from jitcore.config import Config, layered, read_settings
+from jitcore.config import WEIGHT_FORMATS, Config, layered, read_settings
 from jitcore.errors import InvalidValue
 
 
@@ -44,7 +44,9 @@ def optimize(
     external_data: Annotated[
         bool, _option(_MAKE, None, "Put the weights in a second file.", "--external-data")
     ] = False,
-    weights: Annotated[str | None, _option(_WEIGHTS, "FORMAT", "Compress to int8 or int4.")] = None,
+    weights: Annotated[
+        str | None, _option(_WEIGHTS, "FORMAT", f"Compress to one of: {', '.join(WEIGHT_FORMATS)}.")
+    ] = None,
     granularity: Annotated[
         str | None, _option(_WEIGHTS, "KIND", "One scale per tensor, channel or block.")
     ] = None,

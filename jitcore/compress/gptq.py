@@ -5,17 +5,18 @@ H = RR' and R upper triangular, each weight can be rounded to cancel what the we
 added to its own term of R'E. Matrices here are [inputs, channels].
 """
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
 
+from jitcore.compress.codes import Rounded, levels_of
 from jitcore.compress.scheme import Scheme
 from jitcore.cpu.rounding import round_rows, search_scales
 from jitcore.formats import Array
 
 _ROWS_AT_ONCE = 64
 _RATIOS = {
+    "int2": np.linspace(1.2, 0.48, 13, dtype=np.float32),
     "int4": np.linspace(1.16, 0.68, 13, dtype=np.float32),
     "int8": np.linspace(1.0, 0.6, 11, dtype=np.float32),
 }
@@ -104,17 +105,33 @@ def round_weights(weights: Array, scales: Array, scheme: Scheme, moments: Moment
     return codes
 
 
+def round_to_levels(weights: Array, plain: Rounded, scheme: Scheme, moments: Moments) -> Array:
+    """New codes for the scales of `plain`, in any format of up to 8 bits."""
+    if (feedback := moments.feedback) is None:
+        return plain.codes
+    levels = levels_of(scheme.format)
+    patterns = np.argsort(levels, kind="stable")
+    patterns = patterns[np.isfinite(levels[patterns])].astype(np.uint8)
+    levels = levels[patterns]
+    midpoints = (levels[:-1] + levels[1:]) / 2
+    steps, block = plain.steps(), scheme.block_size or len(weights)
+    zeros = np.zeros(len(steps)) if plain.zero_points is None else plain.zero_points
+    zeros = zeros.astype(np.float32)
+    divisors = np.where(steps == 0, np.float32(np.inf), steps)
+    codes, errors = np.empty(weights.shape, np.uint8), np.empty(weights.shape, np.float32)
+    for start in range(0, len(weights), _ROWS_AT_ONCE):
+        part = slice(start, start + _ROWS_AT_ONCE)
+        targets = weights[moments.order[part]] + feedback[:start, part].T @ errors[:start]
+        for place, (row, target) in enumerate(
+            zip(moments.order[part], targets, strict=True), start
+        ):
+            target += feedback[start:place, place] @ errors[start:place]
+            at = row // block
+            nearest = np.searchsorted(midpoints, target / divisors[at] + zeros[at])
+            codes[row] = patterns[nearest]
+            errors[place] = weights[row] - (levels[nearest] - zeros[at]) * steps[at]
+    return codes.view(plain.codes.dtype)
+
+
 def decoded(codes: Array, scales: Array, scheme: Scheme) -> Array:
-    block = min(scheme.block_size or len(codes), len(codes))
-    values: Array = scales.astype(np.float32)[np.arange(len(codes)) // block]
-    values *= codes
-    return values
-
-
-def weighted_error(weights: Array, scheme: Scheme, importance: Array | None) -> float:
-    """The squared error of rounding to the nearest code, estimated from some of the channels."""
-    sample = np.ascontiguousarray(weights[:, :: math.ceil(weights.size / 2**18)])
-    scales = find_scales(sample, scheme, importance)
-    error = decoded(round_weights(sample, scales, scheme, None), scales, scheme) - sample
-    by_input = np.square(error, dtype=np.float64).sum(axis=1)
-    return float(by_input.sum() if importance is None else by_input @ importance)
+    return Rounded(codes, scales, 0).decoded(scheme.format, scheme.block_size)

@@ -1,5 +1,6 @@
 """Compressing the weights of a graph, one at a time."""
 
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 
 from jitcore.compress.activations import Grid, insert_pairs, on_grid
@@ -8,7 +9,7 @@ from jitcore.compress.planning import Planner
 from jitcore.compress.rounder import Rounder
 from jitcore.compress.scheme import NO_SMALLER, TensorReport
 from jitcore.compress.weights import NotAWeight
-from jitcore.config import TARGETS, Config
+from jitcore.config import TARGETS, WEIGHT_FORMATS, Config
 from jitcore.errors import UnsupportedOperation
 from jitcore.graph.editor import Editor
 from jitcore.graph.nodes import home_of, is_op, operand
@@ -19,17 +20,46 @@ def opset_ceiling(editor: Editor, config: Config) -> int:
     return max(editor.opset, config.opset or TARGETS[config.target].max_opset)
 
 
+def check_formats(editor: Editor, config: Config) -> None:
+    """Refuse a format that the target lacks, or whose opset is out of this model's reach."""
+    if (cause := _why_not(editor, config)) is None:
+        return
+    plain = dataclasses.replace(
+        config, weights=None, granularity=None, block_size=None, integer_matmul=None, overrides={}
+    )
+    fit = [
+        name
+        for name in WEIGHT_FORMATS
+        if _why_not(editor, dataclasses.replace(plain, weights=name)) is None
+    ]
+    raise UnsupportedOperation(f"{cause}. These formats would work: {', '.join(fit)}.")
+
+
+def _why_not(editor: Editor, config: Config) -> str | None:
+    target, old = TARGETS[config.target], editor.opset
+    for name in (config.weights, *(given["weights"] for given in config.overrides.values())):
+        if name in target.missing_formats:
+            return f"The {target.name} target ({target.runtime}) does not run {name} weights"
+    plan = max(Planner(editor, config, old).plans(), key=lambda plan: plan.opset, default=None)
+    if plan is None or plan.opset <= old:
+        return None
+    if plan.opset <= opset_ceiling(editor, config):
+        reason = obstacle(editor, plan.opset)
+    elif config.opset is not None:
+        reason = f"--opset {config.opset} forbids it"
+    else:
+        reason = f"the {target.name} target stops at opset {target.max_opset}"
+    return reason and (
+        f"{plan.scheme.format} weights need opset {plan.opset}, and this model cannot be raised "
+        f"from opset {old}: {reason}"
+    )
+
+
 def raise_opset_for(editor: Editor, config: Config) -> None:
     """Go as far as the fast encodings need or, failing that, as far as any encoding does."""
-    old, ceiling = editor.opset, opset_ceiling(editor, config)
-    opset = Planner(editor, config, ceiling).needed_opset()
+    opset = Planner(editor, config, opset_ceiling(editor, config)).needed_opset()
     if obstacle(editor, opset):
-        opset = Planner(editor, config, old).needed_opset()
-    if reason := "--opset forbids it" if opset > ceiling else obstacle(editor, opset):
-        raise UnsupportedOperation(
-            f"These settings need opset {opset}, and this model cannot be raised from opset "
-            f"{old}: {reason}. int8 weights work in any opset."
-        )
+        opset = Planner(editor, config, editor.opset).needed_opset()
     raise_opset(editor, opset)
 
 

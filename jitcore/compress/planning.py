@@ -10,7 +10,7 @@ from jitcore.compress import activations
 from jitcore.compress.encodings import Plan
 from jitcore.compress.scheme import KEPT_FLOAT, Scheme, unfit_by_config
 from jitcore.compress.weights import FLOATS, NotAWeight, Reader, readers_of
-from jitcore.config import TARGETS, Config
+from jitcore.config import TARGETS, WEIGHT_FORMATS, Config
 from jitcore.graph.editor import Editor
 from jitcore.graph.nodes import (
     attribute,
@@ -99,9 +99,11 @@ class Planner:
 
     def _wants_integer_matmul(self, scheme: Scheme) -> bool:
         """The int8 kernel wins on one token at a time, and on many it can lose to float."""
+        if not WEIGHT_FORMATS[scheme.format].integer_matmul:
+            return False
         if self._config.integer_matmul is not None:
             return self._config.integer_matmul
-        gains = scheme.format == "int4" or self._has_cache
+        gains = scheme.bits == 4 or (scheme.bits == 8 and self._has_cache)
         return gains and TARGETS[self._config.target].integer_matmul
 
     def _fuses(self, reader: Reader, scheme: Scheme) -> bool:

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from jitcore.config import Config
-from jitcore.config.settings import DEFAULT_BLOCK_SIZE
-from jitcore.formats import Array
+from jitcore.config import WEIGHT_FORMATS, Config
+from jitcore.formats import FORMATS, Array
 from jitcore.quant import QuantizedTensor, dequantize, quantize
 
 KEPT_FLOAT = "kept in float by the plan or an override"
@@ -43,7 +42,8 @@ class Scheme:
     """A number format, and which elements share a scale."""
 
     format: str
-    granularity: str
+    granularity: str | None
+    """None for float16 and bfloat16, which have no scales."""
     block_size: int | None
     half_scales: bool = False
     """Whether scales are stored as float16, where that can hold them."""
@@ -68,10 +68,10 @@ class Scheme:
 
     @classmethod
     def _filled(cls, format: str | None, granularity: str | None, size: int | None) -> "Scheme":
-        wants_blocks = size is not None or format == "int4"
-        granularity = granularity or ("block" if wants_blocks else "channel")
-        block_size = (size or DEFAULT_BLOCK_SIZE) if granularity == "block" else None
-        return cls(format or "int8", granularity, block_size)
+        row = WEIGHT_FORMATS[format or "int8"]
+        granularity = granularity or (row.granularity if size is None else "block")
+        block_size = (size or row.block_size) if granularity == "block" else None
+        return cls(row.name, granularity, block_size)
 
     @staticmethod
     def as_override(scheme: "Scheme | None") -> dict[str, Any]:
@@ -87,21 +87,32 @@ class Scheme:
         return {key: value for key, value in given.items() if value is not None}
 
     @property
+    def bits(self) -> int:
+        return WEIGHT_FORMATS[self.format].bits
+
+    @property
     def limits(self) -> tuple[int, int]:
         """The lowest and the highest code that a searched scale may use."""
         if self.activations:
             return -64, 64  # x86 without VNNI adds two products with a uint8 in 16 bits
-        return (-8, 7) if self.format == "int4" else (-127, 127)
+        half = 2 ** (self.bits - 1)
+        return (-half, half - 1) if self.bits < 8 else (1 - half, half - 1)
 
     def nbytes(self, channels: int, inputs: int) -> int:
-        codes = channels * math.ceil(inputs / (2 if self.format == "int4" else 1))
+        codes = channels * math.ceil(inputs * self.bits / 8)
+        if self.granularity is None:
+            return codes
         scales = channels * math.ceil(inputs / (self.block_size or inputs))
-        return codes + scales * (2 if self.half_scales else 4)
+        width = 1 if WEIGHT_FORMATS[self.format].fixed_blocks else 2 if self.half_scales else 4
+        zero_points = 0 if FORMATS[self.format].signed else scales * self.bits // 8
+        return codes + scales * width + zero_points
 
     def round(self, values: Array, channel_axis: int, block_axis: int) -> QuantizedTensor:
-        axis = {"tensor": None, "channel": channel_axis, "block": block_axis}[self.granularity]
-        # With 15 codes a searched scale is clearly better. With 255 there is nothing to gain.
-        method = "mse" if self.format == "int4" else "minmax"
+        axis = {"channel": channel_axis, "block": block_axis}.get(self.granularity or "")
+        # With 15 codes a searched scale is clearly better. With 255 there is nothing to gain,
+        # unless the scale is a power of two, which may clip the largest value.
+        searches = self.bits <= 4 or WEIGHT_FORMATS[self.format].fixed_blocks
+        method = "mse" if searches else "minmax"
         return quantize(values, self.format, axis=axis, block_size=self.block_size, method=method)
 
     def report(
@@ -153,6 +164,22 @@ def recover(values: Array, rounded: QuantizedTensor) -> tuple[Array, float]:
     return recovered, relative_error(values, recovered)
 
 
+def narrowed(values: Array, format: str) -> tuple[Array, float]:
+    """Return the values as float16 or bfloat16, and their error. Overflow makes that infinite."""
+    with np.errstate(over="ignore", under="ignore"):
+        narrow = values.astype(format)
+    return narrow, relative_error(values, narrow)
+
+
+def unfit_by_narrowing(values: Array, format: str, error: float) -> str | None:
+    if values.dtype.itemsize <= 2:
+        return f"already {values.dtype.name}"
+    if not math.isfinite(error):
+        return f"would overflow {format}"
+    # Neither type loses more than this, unless the values are subnormal in it.
+    return f"too close to zero for {format}" if error > 2**-8 else None
+
+
 def relative_error(values: Array, recovered: Array) -> float:
     original, copy = values.reshape(-1), recovered.reshape(-1)
     signal = noise = 0.0
@@ -160,6 +187,6 @@ def relative_error(values: Array, recovered: Array) -> float:
         for start in range(0, original.size, _CHUNK):
             exact = original[start : start + _CHUNK].astype(np.float64)
             signal += float(np.einsum("i,i", exact, exact))
-            exact -= copy[start : start + _CHUNK]
+            exact -= copy[start : start + _CHUNK].astype(np.float64)
             noise += float(np.einsum("i,i", exact, exact))
     return math.sqrt(noise / signal) if signal else 1.0

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from jitcore.formats import FORMATS
 from jitcore.graph.nodes import Array, attribute, is_op, produced_by, tensor_of
 
 FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE)
-_CODES = (ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.INT4, ir.DataType.UINT4)
+_CODES = {ir.DataType.from_numpy(row.dtype) for row in FORMATS.values()}
+_MOST_LEVELS = 256
 _CARRIERS = ("Cast", "Gather", "Reshape", "Slice", "Transpose", "Unsqueeze")
 
 
@@ -58,6 +60,8 @@ def readers_of(value: ir.Value, shape: tuple[int, ...]) -> list[Reader]:
     """Every layer that uses the constant. Raises NotAWeight if anything else reads it."""
     if _scales_codes(value):
         raise NotAWeight("the scales of a weight that is already quantized")
+    if any(_looks_up_levels(node) and node.inputs[0] is value for node in value.consumers()):
+        raise NotAWeight("the levels of a weight that is already quantized")
     readers = list(_follow(value, shape, list(range(len(shape)))))
     if not readers:
         raise NotAWeight("unused")
@@ -80,9 +84,16 @@ def _scales_codes(value: ir.Value) -> bool:
 
 def _holds_codes(value: ir.Value | None) -> bool:
     while node := produced_by(value, *_CARRIERS, "Concat", "Sub"):
-        value = node.inputs[0]
+        value = node.inputs[1 if _looks_up_levels(node) else 0]
     tensor = tensor_of(value)
     return tensor is not None and tensor.dtype in _CODES
+
+
+def _looks_up_levels(node: ir.Node) -> bool:
+    """Whether stored codes pick their values from a short list."""
+    table = tensor_of(node.inputs[0]) if is_op(node, "Gather") else None
+    is_list = table is not None and len(table.shape) == 1 and table.size <= _MOST_LEVELS
+    return is_list and _holds_codes(node.inputs[1])
 
 
 def _follow(value: ir.Value, shape: tuple[int, ...], axes: list[int]) -> Iterator[Reader]:

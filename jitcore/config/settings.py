@@ -10,6 +10,12 @@ from typing import Any, Self
 from jitcore.config.choices import choose
 from jitcore.config.presets import PRESETS
 from jitcore.config.targets import TARGETS
+from jitcore.config.weights import (
+    SEARCHED_FORMATS,
+    check_integer_matmul,
+    check_scaling,
+    choose_format,
+)
 from jitcore.errors import InvalidType, InvalidValue
 
 SCHEMA_VERSION = 1
@@ -20,11 +26,9 @@ SWITCHES = (
     "layout_optimization",
     "weight_compression",
 )
-WEIGHT_FORMATS = ("int8", "int4")
 GRANULARITIES = ("tensor", "channel", "block")
 METRICS = ("rel_l2", "kl", "top1")
 ACTIVATIONS = ("dynamic", "static")
-DEFAULT_BLOCK_SIZE = 32
 
 # Naming one of these settings asks for compression.
 _LOSSY_REQUESTS = ("weights", "max_error", "activations", "overrides")
@@ -106,7 +110,7 @@ class Config:
         values["skip"] = _texts("skip", self.skip)
         values["input_shapes"] = _shapes(self.input_shapes)
         if self.weights is not None:
-            values["weights"] = choose("weight format", self.weights, WEIGHT_FORMATS)
+            values["weights"] = choose_format("weight format", self.weights)
         if self.granularity is not None:
             values["granularity"] = choose("granularity", self.granularity, GRANULARITIES)
         if self.block_size is not None:
@@ -142,6 +146,10 @@ class Config:
                 f"block_size={self.block_size} implies blocks, but granularity is "
                 f"{self.granularity!r}. Leave one of them out."
             )
+        if self.weights is not None:
+            check_scaling(self.weights, self.granularity, self.block_size)
+            if self.integer_matmul:
+                check_integer_matmul(self.weights)
         if self.level == 0 and (self.opset is not None or self.input_shapes):
             raise InvalidValue("Level 0 changes nothing. Use level 1 with opset or input_shapes.")
         ceiling = TARGETS[self.target].max_opset
@@ -243,20 +251,28 @@ def _overrides(value: object) -> dict[str, dict[str, Any]]:
 
 def _override(name: str, given: object) -> dict[str, Any]:
     allowed = {
-        "weights": (*WEIGHT_FORMATS, "float"),
         "granularity": GRANULARITIES,
         "scales": ("float32", "float16"),
         "activations": ACTIVATIONS,
     }
     result: dict[str, Any] = {"weights": "int8"}
     for spelling, value in (given if isinstance(given, Mapping) else {"weights": given}).items():
-        key = choose(f"key for {name!r}", spelling, [*allowed, "block_size"])
+        key = choose(f"key for {name!r}", spelling, ["weights", *allowed, "block_size"])
         if key == "block_size" and value is not None:
             result[key] = _whole(f"block_size of {name!r}", value, 2, 2**31 - 1)
-        elif value is not None or key == "weights":
+        elif key == "weights":
+            result[key] = choose_format(f"weights for {name!r}:", value, "float")
+        elif value is not None:
             result[key] = choose(f"{key} for {name!r}:", value, allowed[key])
     if "block_size" in result and result.get("granularity", "block") != "block":
         raise InvalidValue(f"The block_size of {name!r} implies blocks. Leave its granularity out.")
+    if (format := result["weights"]) != "float":
+        check_scaling(format, result.get("granularity"), result.get("block_size"), f" of {name!r}")
+    if "scales" in result and format not in (*SEARCHED_FORMATS, "float"):
+        raise InvalidValue(
+            f"The scales of {name!r} have a choice of type only with "
+            f"{', '.join(SEARCHED_FORMATS)} weights, not {format}. Leave scales out."
+        )
     if "activations" in result and (result["weights"] != "int8" or "block_size" in result):
         raise InvalidValue(
             f"The activations of {name!r} need int8 weights with a scale per channel."

@@ -15,14 +15,24 @@ class Target:
     """Whether DequantizeLinear before MatMul becomes one kernel that is known to be fast."""
     slow_operators: tuple[str, ...] = ()
     """Fused operators that run slower there than their parts."""
+    missing_formats: tuple[str, ...] = ()
+    """Weight formats whose type the runtime is built without."""
 
+
+_FLOAT8 = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "mxfp8")
 
 TARGETS = {
     target.name: target
     for target in (
         Target("cpu", "onnxruntime, CPU provider", 25, integer_matmul=True),
         Target("gpu", "onnxruntime, CUDA provider", 23, integer_matmul=False),
-        Target("mobile", "onnxruntime on Android and iOS", 21, integer_matmul=True),
+        Target(
+            "mobile",
+            "onnxruntime on Android and iOS",
+            21,
+            integer_matmul=True,
+            missing_formats=_FLOAT8,
+        ),
         Target("edge", "onnxruntime on small Linux boards", 21, integer_matmul=True),
         Target("wasm", "onnxruntime-web, WebAssembly", 21, integer_matmul=False),
     )

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from jitcore.compress.mappings import Stored
 from jitcore.graph.nodes import graphs_in, is_op
 from jitcore.io.models import serialized_size
 from jitcore.passes import Model
@@ -34,9 +35,7 @@ class Census:
         return min(added, gone) + nodes + tensors
 
 
-def take_census(
-    model: Model, encoded: Mapping[str, QuantizedTensor], last: Census | None = None
-) -> Census:
+def take_census(model: Model, encoded: Mapping[str, Stored], last: Census | None = None) -> Census:
     """Count the model. Its size is taken from `last` if nothing has changed since."""
     if not isinstance(model, ir.Model):
         stored = {**model, **encoded}

@@ -16,14 +16,13 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from jitcore.compress import gptq
 from jitcore.compress.activations import Grid, find_grids, on_grid
 from jitcore.compress.calibration import Calibration
 from jitcore.compress.encodings import Plan
 from jitcore.compress.graphs import compress_weights, opset_ceiling, raise_opset_for
 from jitcore.compress.planning import Planner
 from jitcore.compress.recording import Feed, loaded
-from jitcore.compress.rounder import Rounder, checked_values
+from jitcore.compress.rounder import Rounder, checked_values, weighted_error
 from jitcore.compress.scheme import Scheme
 from jitcore.compress.weights import NotAWeight
 from jitcore.config import Config, needs_samples
@@ -108,7 +107,7 @@ class _Tuner:
                 "nothing to measure."
             )
         with tempfile.TemporaryDirectory(prefix="jitcore-") as folder:
-            if self._calibrates and self._can_measure:
+            if self._calibrates and self._can_measure and self._gains_from_calibration():
                 self._rounder.calibration = calibration = Calibration(Path(folder))
                 plans, feeds = list(self._watched.values()), self._seen.batches
                 calibration.gather(self._model, plans, feeds, self._progress("calibration"))
@@ -123,6 +122,10 @@ class _Tuner:
             self._rounder.calibration = None  # all that is needed is in its memory by now
         held_out = self._unseen if self._calibrates else None
         return Tuning(self._settings(choices), self._rounder, self._grids, held_out, self._trials)
+
+    def _gains_from_calibration(self) -> bool:
+        """At 16 bits there is no error left to compensate."""
+        return any(plan.scheme.bits <= 8 for plan in self._plans.values())
 
     def _applies(self, metric: str) -> bool:
         with suppress(ValueError):
@@ -187,7 +190,7 @@ class _Tuner:
         if config.max_error is None:
             floating = Scheme.of(config)
             choices = {name: floating if s and s.activations else s for name, s in choices.items()}
-            if floating.format == "int4" and self._calibrates:
+            if floating.bits <= 4 and self._calibrates:
                 # A table that is both looked up and multiplied puts its error in twice.
                 tied = [name for name, p in free.items() if p.lookups and (p.product or p.others)]
                 spared = [*tied, *_smallest(free, _SMALL_SHARE)]
@@ -263,23 +266,33 @@ class _Tuner:
             spare -= steps.pop().gain
         return steps
 
+    def _schemes(self) -> list[Scheme]:
+        """What a budget chooses from, beside float. The first is the one that is probed."""
+        config, wide = self._config, [INT8, _FINE_INT8]
+        if config.weights not in (None, "int8", "int4"):
+            named = Scheme.of(config)
+            return [named, *wide] if named.bits < 8 else [named]
+        can_pack = opset_ceiling(self._editor, config) >= 21 and not obstacle(self._editor, 21)
+        narrow = _INT4 if can_pack and config.weights != "int8" else []
+        if (size := config.block_size) is not None:
+            narrow = [dataclasses.replace(scheme, block_size=size) for scheme in narrow[:1]]
+        return [*narrow, *wide]
+
     def _options(self, plans: Sequence[Plan]) -> dict[str, list[Option]]:
         """A tensor's harm is measured for one scheme, and scaled to others by their noise."""
-        can_pack = opset_ceiling(self._editor, self._config) >= 21 and not obstacle(
-            self._editor, 21
-        )
-        narrow = _INT4 if can_pack and self._config.weights != "int8" else []
-        if (size := self._config.block_size) is not None:
-            narrow = [dataclasses.replace(scheme, block_size=size) for scheme in narrow[:1]]
-        schemes = [*narrow, INT8, _FINE_INT8]
-        probed = [dataclasses.replace(plan, scheme=schemes[0]) for plan in plans]
+        schemes = self._schemes()
+        probed = []
+        for plan in plans:
+            with suppress(NotAWeight):  # beyond the range of float16, say
+                self._rounder.round(tried := dataclasses.replace(plan, scheme=schemes[0]))
+                probed.append(tried)
         progress = self._progress("measuring weights")
         harms = weight_harms(
             self._model, probed, self._rounder, self._probe_feeds, self._probed_metric, progress
         )
         typical = statistics.median(harms.values() or [0]) or 1e-4
         options = {}
-        for plan in plans:
+        for plan in probed:
             name, noises = plan.value.name or "", self._noises(plan, schemes)
             # A weight that these samples hardly used is not harmless on all others.
             harm = max(harms.get(name, typical), typical / 100) / (noises[0] or 1)
@@ -292,8 +305,8 @@ class _Tuner:
         calibration = self._rounder.calibration
         moments = calibration.moments(plan.value.name, correlations=False) if calibration else None
         importance = moments[0].importance if moments and len(moments) == 1 else None
-        weights = plan.layout.matrix(plan.tensor.numpy()).T.astype(np.float32, copy=False)
-        return [gptq.weighted_error(weights, scheme, importance) for scheme in schemes]
+        matrix = plan.layout.matrix(plan.tensor.numpy())
+        return [weighted_error(matrix, scheme, importance) for scheme in schemes]
 
 
 def _repeatable_outputs(session: Session, feeds: Sequence[Feed]) -> list[Feed]:

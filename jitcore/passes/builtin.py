@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from jitcore import runtime
 from jitcore.compress import compress_mapping, compress_weights
-from jitcore.compress.graphs import raise_opset_for
+from jitcore.compress.graphs import check_formats, raise_opset_for
 from jitcore.config import TARGETS, Config
 from jitcore.errors import UnsupportedOperation
 from jitcore.graph.editor import Editor
@@ -112,7 +112,7 @@ class LayoutOptimization(GraphPass):
 
 class WeightCompression(BuiltinPass):
     name, impact, lossy = "weight_compression", "critical", True
-    description = "Stores weights as 8- or 4-bit integers with scales"
+    description = "Stores weights in 2 to 16 bits, as integers or small floats"
 
     def why_off(self, config: Config) -> str | None:
         precise = "preserve_precision is on" if config.preserve_precision else None
@@ -134,6 +134,7 @@ class WeightCompression(BuiltinPass):
         editor = workspace.editor(model)
         inline_functions(editor)  # a weight's readers may be inside one
         editor.finish()
+        check_formats(editor, config)
         tuning = workspace.tune(model, config, workspace) if workspace.tune else Tuning(config)
         workspace.tuning, old = tuning, editor.opset
         raise_opset_for(editor, tuning.config)

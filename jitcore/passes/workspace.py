@@ -8,11 +8,11 @@ import onnx_ir as ir
 
 from jitcore.compress import TensorReport
 from jitcore.compress.activations import Grid
+from jitcore.compress.mappings import Stored
 from jitcore.compress.rounder import Rounder
 from jitcore.config import Config
 from jitcore.graph.editor import Editor
 from jitcore.io.models import copy_model
-from jitcore.quant import QuantizedTensor
 from jitcore.verify import Samples
 
 Progress = Callable[[str, int, int], None]
@@ -55,7 +55,7 @@ class Workspace:
     """How often each rule fired."""
     notes: list[str] = field(default_factory=list)
     tensors: list[TensorReport] = field(default_factory=list)
-    encoded: dict[str, QuantizedTensor] = field(default_factory=dict)
+    encoded: dict[str, Stored] = field(default_factory=dict)
     """A mapping's compressed tensors."""
     exact: ir.Model | None = None
     """The graph before the first lossy change, so that rounding cannot hide a fault in it."""

@@ -194,7 +194,7 @@ def test_exclude_takes_tensors_and_nodes(pattern):
 
 
 def test_int4_under_a_fixed_old_opset_is_refused_with_a_way_out():
-    with pytest.raises(jitcore.UnsupportedOperation, match="int8 weights work in any opset"):
+    with pytest.raises(jitcore.UnsupportedOperation, match=r"would work: float16, .*int8"):
         compress(layer("conv", 7)[0], weights="int4", opset=13)
 
 
