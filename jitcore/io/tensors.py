@@ -66,6 +66,8 @@ def save(path: StrPath, tensors: Mapping[str, QuantizedTensor | Array]) -> None:
             entry["scale"] = store(tensor.scale, name, ".scale")
             if tensor.zero_point is not None:
                 entry["zero_point"] = store(tensor.zero_point, name, ".zero_point")
+            if tensor.tensor_scale is not None:
+                entry["tensor_scale"] = store(np.array(tensor.tensor_scale), name, ".tensor_scale")
         else:
             entry["array"] = store(_storable(tensor, name), name)
         entries.append(entry)
@@ -151,18 +153,34 @@ class _Assembler:
     def _quantized(self, entry: dict[str, Any]) -> QuantizedTensor:
         if missing := [field for field in _LAYOUT_FIELDS if field not in entry]:
             raise _Inconsistent(f"tensor {entry['name']!r} has no {missing[0]!r}")
+        name, data = entry["name"], self._array(entry, "data")
+        optional = [role for role in ("zero_point", "tensor_scale") if role in entry]
+        stored = {role: self._array(entry, role) for role in ("scale", *optional)}
         try:
-            return QuantizedTensor(
-                self._array(entry, "data"),
-                self._array(entry, "scale"),
-                self._array(entry, "zero_point") if "zero_point" in entry else None,
+            tensor = QuantizedTensor(
+                data,
+                stored["scale"],
+                stored.get("zero_point"),
                 _field(entry, "format", str),
                 _field(entry, "shape", list),
                 entry["axis"],
                 entry["block_size"],
+                stored.get("tensor_scale"),
             )
         except (InvalidType, InvalidValue) as error:
-            raise _Inconsistent(f"in tensor {entry['name']!r}, {error}") from None
+            raise _Inconsistent(f"in tensor {name!r}, {error}") from None
+        # The constructor converts and fills in what it can, but `save` writes the final form.
+        for role, array in stored.items():
+            kept = getattr(tensor, role)
+            if kept is None or (kept.dtype, kept.shape) != (array.dtype, array.shape):
+                raise _Inconsistent(
+                    f"tensor {name!r} is {tensor.format}, which has no {role} of type "
+                    f"{array.dtype} and shape {array.shape}"
+                )
+        for field in ("axis", "block_size"):
+            if entry[field] != getattr(tensor, field):
+                raise _Inconsistent(f"{field} {entry[field]!r} does not fit tensor {name!r}")
+        return tensor
 
     def _array(self, entry: dict[str, Any], role: str) -> Array:
         key = _field(entry, role, str)

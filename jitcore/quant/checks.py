@@ -8,7 +8,7 @@ import numpy as np
 
 from jitcore.arrays import as_array
 from jitcore.errors import InvalidType, InvalidValue
-from jitcore.formats import FORMATS, Array, Format, layout_of
+from jitcore.formats import FORMATS, Array, Format, layout_of, scaling
 
 _SCAN_ELEMENTS = 1 << 16
 
@@ -20,6 +20,7 @@ class Parameters(NamedTuple):
     zero_point: Array | None
     axis: int | None
     block_size: int | None
+    tensor_scale: np.float32 | None = None
 
 
 def check_format(format: Any) -> Format:
@@ -40,6 +41,31 @@ def check_integer(value: Any, name: str) -> int:
         with suppress(TypeError):
             return operator.index(value)
     raise InvalidType(f"{name} must be an integer, got {value!r}")
+
+
+def check_flag(value: Any, name: str, choices: str = "True or False") -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise InvalidType(f"{name} must be {choices}, got {value!r}")
+    return bool(value)
+
+
+def default_blocks(
+    shape: tuple[int, ...], format: Format, axis: Any, block_size: Any
+) -> tuple[Any, Any]:
+    """The axis and the block size, with those of a block format where none are given."""
+    if format.block_size is None:
+        return axis, block_size
+    if not shape:
+        raise InvalidValue(
+            f"{format.name} cuts an axis into blocks, and shape () has none; reshape it to (1,)"
+        )
+    size = format.block_size if block_size is None else check_integer(block_size, "block_size")
+    if size != format.block_size and format.scaling != "float32":
+        raise InvalidValue(
+            f"{format.name} has blocks of {format.block_size}, got block_size={size}; drop it, "
+            f"or use {format.dtype.name}, which takes any block size"
+        )
+    return -1 if axis is None else axis, size
 
 
 def check_grouping(
@@ -70,7 +96,7 @@ def check_parameters(
 ) -> Parameters:
     """Copies of given parameters. As in ONNX, a single scale is for the whole tensor."""
     axis, block_size = check_grouping(shape, axis, block_size)
-    scales = _check_scale(scale)
+    scales = _check_scale(scale, format)
     expected = layout_of(shape, axis, block_size).scale_shape
     if scales.shape != expected and scales.shape in ((), (1,)) and block_size is None:
         scales, axis, expected = scales.reshape(()), None, ()
@@ -82,7 +108,7 @@ def check_parameters(
         )
     if zero_point is None:
         return Parameters(scales, None, axis, block_size)
-    zeros = check_codes(zero_point, format, "zero_point")
+    zeros = _check_zero_point(zero_point, format)
     if zeros.shape in ((), (1,)):
         zeros = np.broadcast_to(zeros.reshape(()), expected)
     if zeros.shape != expected:
@@ -90,32 +116,107 @@ def check_parameters(
             f"zero_point has shape {zeros.shape}; it must be one number, or have the shape of "
             f"the scale, {expected}"
         )
-    return Parameters(scales, zeros.copy(order="C"), axis, block_size)
+    kept = zeros.copy(order="C") if format.codec == "integer" else None
+    return Parameters(scales, kept, axis, block_size)
 
 
-def _check_scale(scale: Any) -> Array:
-    given = as_array(scale, "scale")
-    if given.dtype == bool or not np.can_cast(given.dtype, np.float64, "same_kind"):
-        raise InvalidType(f"scale must hold real numbers, got dtype {given.dtype}")
-    with np.errstate(over="ignore"):
-        scales = given.astype(np.float32, order="C")
-    require(np.isfinite(scales), given, "scale", "a finite float32")
+def check_tensor_scale(value: Any, format: Format) -> np.float32 | None:
+    if not format.has_tensor_scale:
+        if value is not None:
+            raise InvalidValue(
+                f"{format.name} has no tensor_scale, got {value!r}; multiply it into scale"
+            )
+        return None
+    if value is None:
+        raise InvalidValue(
+            f"{format.name} needs the tensor_scale that its block scales are multiplied by; "
+            "pass tensor_scale=, or 1.0 if they are complete"
+        )
+    scale = _finite_floats(value, "tensor_scale")
+    if scale.shape not in ((), (1,)):
+        raise InvalidValue(f"tensor_scale has shape {scale.shape}; it must be one number")
+    finite = np.isfinite(scaling.widen(np.array(scaling.LARGEST_BLOCK_SCALE), scale))
+    require(finite, scale, "tensor_scale", "so small that 448 times it is a finite float32")
+    return np.float32(scale.item())
+
+
+def _check_scale(value: Any, format: Format) -> Array:
+    if format.scaling == "float32":
+        return _finite_floats(value, "scale")
+    scales = _small_floats(as_array(value, "scale"), format.scale_dtype, 8, "scale").copy(order="C")
+    require(np.isfinite(scales), scales, "scale", "finite")
     return scales
 
 
+def _check_zero_point(value: Any, format: Format) -> Array:
+    if format.codec == "integer":
+        zeros = check_codes(value, format, "zero_point")
+        if format.bits >= 8:
+            return zeros
+        return zeros.astype(np.int8).astype(format.dtype)  # a view may have left other bits set
+    if format.block_size is not None:
+        raise InvalidValue(f"{format.name} has no zero points; drop zero_point=")
+    zeros = _real_numbers(value, "zero_point")
+    require(zeros.astype(np.float64) == 0, zeros, "zero_point", f"0 for {format.name}, or None")
+    return zeros
+
+
+def _real_numbers(value: Any, name: str) -> Array:
+    given = as_array(value, name)
+    if given.dtype == bool or not np.can_cast(given.dtype, np.float64, "same_kind"):
+        raise InvalidType(f"{name} must hold real numbers, got dtype {given.dtype}")
+    return given
+
+
+def _finite_floats(value: Any, name: str) -> Array:
+    given = _real_numbers(value, name)
+    with np.errstate(all="ignore"):
+        floats = given.astype(np.float32, order="C")
+    require(np.isfinite(floats), given, name, "a finite float32")
+    return floats
+
+
+def _small_floats(given: Array, dtype: np.dtype[Any], bits: int, name: str) -> Array:
+    """Floats that `dtype` holds exactly, or their bits as uint8, in `dtype`."""
+    if given.dtype in (dtype, np.uint8):
+        if bits < 8:
+            raw = given.view(np.uint8)
+            require(raw < 2**bits, raw, name, f"the {bits} bits of one {dtype.name}, unpacked")
+        return given.view(dtype)
+    if given.size and np.can_cast(given.dtype, np.int64):  # which could mean values, or bits
+        raise InvalidType(
+            f"{name} must hold {dtype.name} values as floats, or their bits as uint8; got dtype "
+            f"{given.dtype}"
+        )
+    with np.errstate(all="ignore"):
+        wide = _real_numbers(given, name).astype(np.float64)
+        narrow = wide.astype(dtype)
+        same = (narrow.astype(np.float64) == wide) | (np.isnan(narrow) & np.isnan(wide))
+    require(same, given, name, f"a value that {dtype.name} holds exactly")
+    return narrow
+
+
 def check_codes(value: Any, format: Format, name: str) -> Array:
-    """Integers within the format's range, in its dtype."""
+    """Codes that the format has, in its dtype."""
     codes = as_array(value, name)
+    if format.codec == "float":
+        return _small_floats(codes, format.dtype, format.bits, name)
     if codes.dtype == format.dtype:
         return codes
-    if codes.size:
-        if codes.dtype == bool or not np.can_cast(codes.dtype, np.int64, "same_kind"):
-            raise InvalidType(
-                f"{name} must hold integers for format {format.name}, got dtype {codes.dtype}"
-            )
-        codes = codes if codes.dtype.kind in "iu" else codes.astype(np.int8)
-        within = (codes >= format.lowest) & (codes <= format.highest)
-        require(within, codes, name, f"from {format.lowest} to {format.highest} in {format.name}")
+    if not codes.size:
+        return np.empty(codes.shape, format.dtype)
+    if codes.dtype.kind not in "iu" and (
+        codes.dtype == bool or not np.can_cast(codes.dtype, np.int64)
+    ):
+        raise InvalidType(
+            f"{name} must hold integers for format {format.name}, got dtype {codes.dtype}"
+        )
+    codes = codes if codes.dtype.kind in "iu" else codes.astype(np.int8)
+    first = format.lowest if format.codec == "integer" else 0
+    last = first + 2**format.bits - 1
+    require(
+        (codes >= first) & (codes <= last), codes, name, f"from {first} to {last} in {format.name}"
+    )
     return codes.astype(format.dtype)
 
 

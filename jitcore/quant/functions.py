@@ -35,20 +35,27 @@ def quantize(
     method: Method | str = "minmax",
     scale: ArrayLike | None = None,
     zero_point: ArrayLike | None = None,
+    saturate: bool = True,
 ) -> QuantizedTensor:
     """Quantize a float array, with ONNX QuantizeLinear's rounding and saturation.
 
     Args:
         x: float16, bfloat16, float32 or float64 values: an array, or anything with DLPack.
             A CUDA array is quantized on its device, to the same bits, and the result stays there.
-        format: "int8", "uint8", "int4" or "uint4", or that dtype.
-        axis: Use one scale for each index of this axis. By default one scale covers all of `x`.
+        format: The name or dtype of an integer of 2, 4, 8 or 16 bits, such as "int4" or "uint8";
+            of "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz" or
+            "float4_e2m1fn"; or a block format: "mxfp8", "mxfp4", "nvfp4" or "nf4".
+        axis: Use one scale for each index of this axis. By default one scale covers all of `x`,
+            and the blocks of a block format run along the last axis.
         block_size: Use one scale for each block of this many elements along `axis`.
-        symmetric: Whether zero is the middle code. By default it is for signed formats.
-        method: "minmax" keeps every error within half a step. "mse" may clip, for a squared
-            error that is never larger.
+        symmetric: Whether zero is the middle code. By default it is, but for unsigned integers.
+            Only integers can be affine.
+        method: "minmax" keeps every error within the format's bound: for integers, half a step.
+            "mse" may clip, for a squared error that is never larger.
         scale: Positive scales to use instead of finding them, shaped as in ONNX.
-        zero_point: The zero points that go with `scale`; by default 0.
+        zero_point: The zero points that go with `scale`; by default 0, as floats require.
+        saturate: If False, what a given scale puts beyond the range of a float8 becomes infinity,
+            or NaN where it has none. float4_e2m1fn has neither, and saturates as in ONNX.
 
     Raises:
         ValueError: An argument is unfit, or scales are to be found and `x` is not finite.
@@ -59,25 +66,52 @@ def quantize(
     row = checks.check_format(format)
     if not isinstance(method, str) or method not in ("minmax", "mse"):
         raise InvalidValue(f"unknown method {method!r}; choose 'minmax' or 'mse'")
-    if symmetric is not None and not isinstance(symmetric, bool | np.bool_):
-        raise InvalidType(f"symmetric must be True, False or None, got {symmetric!r}")
-    if scale is not None and on_device:
-        given = scale, zero_point, axis, block_size
-        return _with_given_on_device(values, row, given, symmetric, method)
+    symmetric = _check_symmetric(symmetric, row)
+    saturate = _check_saturate(saturate, row)
+    axis, block_size = checks.default_blocks(values.shape, row, axis, block_size)
     if scale is not None:
-        parameters = checks.check_parameters(values.shape, row, scale, zero_point, axis, block_size)
-        _check_given(parameters, row, symmetric, method)
-        return _with_given(values, row, parameters)
+        if row.has_tensor_scale:
+            raise InvalidValue(
+                f"{row.name} finds its two levels of scales together; drop scale=, or quantize to "
+                f"{row.dtype.name} with their product as scale and block_size={row.block_size}"
+            )
+        with_given = _with_given_on_device if on_device else _with_given
+        return with_given(
+            values, row, (scale, zero_point, axis, block_size), symmetric, method, saturate
+        )
     if zero_point is not None:
         raise InvalidValue("zero_point was given without scale; pass both, or neither to find them")
     axis, block_size = checks.check_grouping(values.shape, axis, block_size)
-    is_symmetric = row.signed if symmetric is None else bool(symmetric)
+    is_symmetric = row.signed if symmetric is None else symmetric
     with_found = _with_found_on_device if on_device else _with_found
     return with_found(values, row, axis, block_size, is_symmetric, search=method == "mse")
 
 
+def _check_symmetric(value: Any, format: Format) -> bool | None:
+    if value is None:
+        return None
+    symmetric = checks.check_flag(value, "symmetric", "True, False or None")
+    if not symmetric and format.codec != "integer":
+        raise InvalidValue(
+            f"symmetric=False needs a zero point, and {format.name} has none; drop it, or use an "
+            "integer format"
+        )
+    return symmetric
+
+
+def _check_saturate(value: Any, format: Format) -> bool:
+    if checks.check_flag(value, "saturate"):
+        return True
+    if format.codec != "float" or format.block_size is not None:
+        raise InvalidValue(
+            f"{format.name} always saturates; drop saturate=False, which is for float8 formats"
+        )
+    return format.nan_code is None
+
+
 def _check_given(given: Parameters, format: Format, symmetric: bool | None, method: str) -> None:
-    checks.require(given.scale > 0, given.scale, "scale", "positive")
+    if format.scaling == "float32":  # every e8m0 is positive
+        checks.require(given.scale > 0, given.scale, "scale", "positive")
     if method != "minmax":
         raise InvalidValue(f"method={method!r} finds the scale, but scale was given; drop one")
     if symmetric:
@@ -86,12 +120,33 @@ def _check_given(given: Parameters, format: Format, symmetric: bool | None, meth
         checks.require(zeros == format.middle, zeros, "zero_point", expected)
 
 
-def _with_given(values: Array, format: Format, parameters: Parameters) -> QuantizedTensor:
-    scale, zero_point, axis, block_size = parameters
+def _for_encoding(parameters: Parameters, format: Format, zero_point: Any) -> Parameters:
+    """ONNX adds the zero point of a float4, if there is one. That turns -0 into 0."""
+    if zero_point is None or format.codec != "float" or format.bits != 4:
+        return parameters
+    return parameters._replace(zero_point=np.zeros(parameters.scale.shape, format.dtype))
+
+
+def _with_given(
+    values: Array,
+    format: Format,
+    given: tuple[Any, Any, Any, Any],
+    symmetric: bool | None,
+    method: str,
+    saturate: bool,
+) -> QuantizedTensor:
+    parameters = checks.check_parameters(values.shape, format, *given)
+    _check_given(parameters, format, symmetric, method)
     data = allocate(format.packed_bytes(values.size), np.uint8)
     if values.size:
-        layout = layout_of(values.shape, axis, block_size)
-        launch.encode(launch.Buffers(values, data, scale, zero_point), format, layout)
+        zero_point = _for_encoding(parameters, format, given[1]).zero_point
+        layout = layout_of(values.shape, parameters.axis, parameters.block_size)
+        launch.encode(
+            launch.Buffers(values, data, parameters.scale, zero_point),
+            format,
+            layout,
+            *([] if saturate else [False]),
+        )
     return QuantizedTensor._trusted(data, format, values.shape, parameters)
 
 
@@ -105,17 +160,21 @@ def _with_found(
 ) -> QuantizedTensor:
     layout = layout_of(values.shape, axis, block_size)
     data = allocate(format.packed_bytes(values.size), np.uint8)
-    scale = allocate(layout.scale_shape, np.float32)
+    scale = allocate(layout.scale_shape, format.scale_dtype)
     zero_point = None if symmetric and format.signed else allocate(scale.shape, format.dtype)
+    overall = np.ones((), np.float32) if format.has_tensor_scale else None
     if values.size:
-        buffers = launch.Buffers(values, data, scale, zero_point)
+        buffers = launch.Buffers(
+            values, data, scale, zero_point, *([] if overall is None else [overall])
+        )
         if not launch.fit_and_encode(buffers, format, layout, symmetric, search):
             checks.reject_non_finite(values)
     else:  # as for groups of zeros
         scale.fill(1)
         if zero_point is not None:
             zero_point.fill(format.middle if symmetric else format.lowest)
-    parameters = Parameters(scale, zero_point, axis, block_size)
+    tensor_scale = None if overall is None else np.float32(overall)
+    parameters = Parameters(scale, zero_point, axis, block_size, tensor_scale)
     return QuantizedTensor._trusted(data, format, values.shape, parameters)
 
 
@@ -125,16 +184,21 @@ def _with_given_on_device(
     given: tuple[Any, Any, Any, Any],
     symmetric: bool | None,
     method: str,
+    saturate: bool,
 ) -> QuantizedTensor:
+    zero_point, integer = given[1], format.codec == "integer"
     with on_device_of(values):
-        plain = method == "minmax" and not symmetric
+        plain = method == "minmax" and not symmetric and (integer or zero_point is None)
         parameters = device.adopt_parameters(values.shape, format, *given) if plain else None
         if parameters is None:
             checked = device.check_on_host(values.shape, format, *given)
             _check_given(checked, format, symmetric, method)
-            parameters = device.parameters_to_device(checked, format)
-        data = device.encode(values, format, parameters)
-    return QuantizedTensor._trusted(data, format, values.shape, parameters)
+            parameters = device.parameters_to_device(
+                _for_encoding(checked, format, zero_point), format
+            )
+        data = device.encode(values, format, parameters, saturate)
+    kept = parameters if integer else parameters._replace(zero_point=None)
+    return QuantizedTensor._trusted(data, format, values.shape, kept)
 
 
 def _with_found_on_device(
@@ -158,6 +222,8 @@ def dequantize(
 ) -> Array:
     """The values of `q`: `(code - zero_point) * scale` in float32, then rounded to `dtype`.
 
+    An nf4 code stands for its entry in the code book. The scale of nvfp4 is `scale * tensor_scale`.
+
     Args:
         q: What `quantize` or `QuantizedTensor.from_codes` returned.
         dtype: float16, bfloat16, float32 or float64. By default that of `out`, or else float32.
@@ -180,7 +246,10 @@ def dequantize(
         direct = out.flags.c_contiguous and not any(np.may_share_memory(out, a) for a in inputs)
         result = out if direct else allocate(q.shape, out.dtype)
     if result.size:
-        buffers = launch.Buffers(result, q.data, q.scale, q.zero_point)
+        overall = None if q.tensor_scale is None else np.array(q.tensor_scale)
+        buffers = launch.Buffers(
+            result, q.data, q.scale, q.zero_point, *([] if overall is None else [overall])
+        )
         launch.decode(buffers, q._format, layout_of(q.shape, q.axis, q.block_size))
     if out is None or out is result:
         return result

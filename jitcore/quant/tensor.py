@@ -18,6 +18,8 @@ from jitcore.quant.checks import (
     check_format,
     check_integer,
     check_parameters,
+    check_tensor_scale,
+    default_blocks,
 )
 
 
@@ -27,8 +29,8 @@ class QuantizedTensor:
     Get one from `quantize` or `from_codes`. The constructor takes codes that are already packed,
     and keeps them without a copy. Attributes cannot be reassigned.
 
-    A tensor is where its codes are. On a GPU its arrays are CuPy's, and since CuPy has no 4-bit
-    types, unpacked codes and zero points of those formats are int8 or uint8 there.
+    A tensor is where its codes are. On a GPU its arrays are CuPy's, which lacks the narrow types:
+    there, integers of under 8 bits are int8 or uint8, and small floats are their bits, as uint8.
     """
 
     __slots__ = ("_data", "_format", "_parameters", "_shape")
@@ -42,6 +44,7 @@ class QuantizedTensor:
         shape: tuple[int, ...],
         axis: int | None = None,
         block_size: int | None = None,
+        tensor_scale: ArrayLike | None = None,
     ) -> None:
         self._format = check_format(format)
         self._shape = _check_shape(shape)
@@ -56,14 +59,19 @@ class QuantizedTensor:
                 f"of shape {self._shape} pack into uint8 of shape ({size},); for unpacked codes "
                 "use QuantizedTensor.from_codes"
             )
-        given = self._shape, self._format, scale, zero_point, axis, block_size
-        if not self._on_device:
-            self._parameters = check_parameters(*given)
-            return
-        with on_device_of(self._data):
-            self._parameters = device.adopt_parameters(*given) or device.parameters_to_device(
-                device.check_on_host(*given), self._format
-            )
+        overall = check_tensor_scale(device.to_host(tensor_scale, "tensor_scale"), self._format)
+        grouping = default_blocks(self._shape, self._format, axis, block_size)
+        given = self._shape, self._format, scale, zero_point, *grouping
+        if self._on_device:
+            with on_device_of(self._data):
+                plain = zero_point is None or self._format.codec == "integer"
+                parameters = device.adopt_parameters(*given) if plain else None
+                if parameters is None:
+                    checked = device.check_on_host(*given)
+                    parameters = device.parameters_to_device(checked, self._format)
+        else:
+            parameters = check_parameters(*given)
+        self._parameters: Parameters = parameters._replace(tensor_scale=overall)
 
     @classmethod
     def _trusted(
@@ -83,12 +91,14 @@ class QuantizedTensor:
         axis: int | None = None,
         block_size: int | None = None,
         format: DTypeLike | None = None,
-        tensor_scale: float | None = None,
+        tensor_scale: ArrayLike | None = None,
     ) -> Self:
         """Pack a copy of unpacked `codes`, with parameters shaped as in ONNX DequantizeLinear.
 
-        `format` is by default the dtype of `codes`; when it is named, any integers in its range
-        will do. `tensor_scale` is for formats with two levels of scales.
+        `format` is by default the dtype of `codes`; a block format has to be named. When it is
+        named, integer codes and those of nf4 may have any integer type. Float codes, and scales
+        that are stored in a byte, may be any floats of exactly their values, or their bits as
+        uint8. `tensor_scale` is for nvfp4, which needs it.
         """
         if is_device_array(codes):
             source = as_device_array(codes, "codes")
@@ -110,13 +120,11 @@ class QuantizedTensor:
                 f"one of {', '.join(FORMATS)}"
             )
         row = check_format(array.dtype if format is None else format)
-        if tensor_scale is not None:
-            raise InvalidValue(
-                f"{row.name} has no tensor_scale, got {tensor_scale!r}; multiply it into scale"
-            )
-        parameters = check_parameters(array.shape, row, scale, zero_point, axis, block_size)
+        overall = check_tensor_scale(device.to_host(tensor_scale, "tensor_scale"), row)
+        grouping = default_blocks(array.shape, row, axis, block_size)
+        parameters = check_parameters(array.shape, row, scale, zero_point, *grouping)
         data = pack(check_codes(array, row, "codes"), row)
-        return cls._trusted(data, row, array.shape, parameters)
+        return cls._trusted(data, row, array.shape, parameters._replace(tensor_scale=overall))
 
     def codes(self) -> Array:
         """The codes unpacked, in the tensor's shape and the format's dtype.
@@ -130,11 +138,7 @@ class QuantizedTensor:
         """A copy in host memory, or this tensor if it is there already."""
         if not self._on_device:
             return self
-        zeros = device.to_host(self.zero_point, "zero_point")
-        parameters = self._parameters._replace(
-            scale=device.to_host(self.scale, "scale"),
-            zero_point=None if zeros is None else zeros.astype(self._format.dtype),
-        )
+        parameters = device.parameters_to_host(self._parameters, self._format)
         data = device.to_host(self._data, "data")
         return self._trusted(data, self._format, self._shape, parameters)
 
@@ -155,12 +159,20 @@ class QuantizedTensor:
 
     @property
     def scale(self) -> Array:
-        """The float32 scales, in the shape that ONNX gives them."""
+        """The scales, in the shape that ONNX gives them.
+
+        They are float32, but float8_e8m0fnu for mxfp8 and mxfp4, and float8_e4m3fn for nvfp4.
+        """
         return self._parameters.scale
 
     @property
+    def tensor_scale(self) -> np.float32 | None:
+        """What every scale of nvfp4 is multiplied by. None for the other formats."""
+        return self._parameters.tensor_scale
+
+    @property
     def zero_point(self) -> Array | None:
-        """The codes that stand for zero, unpacked and shaped as `scale`. None means code 0."""
+        """The integer codes that stand for zero, unpacked and shaped as `scale`; or None for 0."""
         return self._parameters.zero_point
 
     @property
@@ -185,14 +197,14 @@ class QuantizedTensor:
 
     @property
     def nbytes(self) -> int:
-        """The bytes of `data`, `scale` and `zero_point` together."""
-        zero_bytes = 0 if self.zero_point is None else self.zero_point.nbytes
-        return self._data.nbytes + self.scale.nbytes + zero_bytes
+        """The bytes of `data`, `scale`, `zero_point` and `tensor_scale` together."""
+        parts = self._data, self.scale, self.zero_point, self.tensor_scale
+        return sum(part.nbytes for part in parts if part is not None)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Through the constructor, so that what is unpickled is checked.
         parts = self.data, self.scale, self.zero_point, self.format, self.shape
-        return type(self), (*parts, self.axis, self.block_size)
+        return type(self), (*parts, self.axis, self.block_size, self.tensor_scale)
 
     def __repr__(self) -> str:
         return (

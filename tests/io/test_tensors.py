@@ -1,4 +1,5 @@
 import json
+import math
 import pickle
 import subprocess
 import sys
@@ -13,7 +14,7 @@ from hypothesis import strategies as st
 
 from jitcore import QuantizedTensor, load, save
 from jitcore.errors import InvalidModel, InvalidType
-from jitcore.formats import FORMATS
+from jitcore.formats import FORMATS, layout_of
 from tests.io.builders import linear
 
 
@@ -28,7 +29,7 @@ def quantized(format="uint4", scale_shape=(3, 3), axis=1, block_size=2, affine=T
 
 def contents(tensor):
     if isinstance(tensor, QuantizedTensor):
-        arrays = [tensor.data, tensor.scale, tensor.zero_point]
+        arrays = [tensor.data, tensor.scale, tensor.zero_point, tensor.tensor_scale]
         return tensor.format, tensor.shape, tensor.axis, tensor.block_size, *map(contents, arrays)
     return tensor is not None and (tensor.dtype, tensor.shape, tensor.tobytes())
 
@@ -40,16 +41,27 @@ def assert_round_trip(path, tensors):
     assert list(map(contents, loaded.values())) == list(map(contents, tensors.values()))
 
 
+def arbitrary(format, shape=(3, 35), axis=None, block_size=None, affine=False):
+    """A tensor of random bits, made without a kernel."""
+    row, rng = FORMATS[format], np.random.default_rng(0)
+    if row.block_size:
+        axis, block_size = axis or 0, row.block_size
+    scale = 2.0 ** rng.integers(-3, 4, layout_of(shape, axis, block_size).scale_shape)
+    data = rng.integers(0, 256, row.packed_bytes(math.prod(shape)), np.uint8)
+    zero_point = 1 if affine and row.codec == "integer" else None
+    overall = 0.1 if row.has_tensor_scale else None
+    return QuantizedTensor(data, scale, zero_point, format, shape, axis, block_size, overall)
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_quantized_tensors_come_back_exactly(format, tmp_path):
-    layouts = [((), None, None), ((3,), 0, None), ((3, 3), 1, 2)]
     tensors = {
-        f"{layout} {affine}": quantized(format, *layout, affine)
-        for layout in layouts
+        f"{layout} {affine}": arbitrary(format, (3, 35), *layout, affine)
+        for layout in [(None, None), (0, None), (1, 2)]
         for affine in (False, True)
     }
-    tensors["empty"] = QuantizedTensor.from_codes(np.zeros((0, 2), int), 1.0, format=format)
-    tensors["scalar"] = QuantizedTensor.from_codes(np.array(3), 1.0, format=format)
+    tensors["empty"] = arbitrary(format, (0, 2))
+    tensors["single"] = arbitrary(format, (1,) if FORMATS[format].block_size else ())
     assert_round_trip(tmp_path / "new" / "t.safetensors", tensors)
 
 
@@ -146,8 +158,38 @@ def test_what_cannot_be_stored_is_refused_before_writing(tensors, tmp_path):
     ],
 )
 def test_an_inconsistent_or_newer_file_is_refused(change, message, tmp_path):
-    path = tmp_path / "t"
-    save(path, {"w": quantized()})
+    assert_refused(tmp_path / "t", quantized(), change, message)
+
+
+@pytest.mark.parametrize(
+    ("format", "change", "message"),
+    [
+        ("nf4", lambda index, w, arrays: w.update(format="nvfp4"), "tensor_scale"),
+        ("nf4", lambda index, w, arrays: w.update(block_size=None), "block_size None does not fit"),
+        ("nf4", lambda index, w, arrays: w.update(tensor_scale="w.scale"), "used twice"),
+        ("mxfp4", lambda index, w, arrays: w.update(format="mxfp8"), "pack into"),
+        ("mxfp4", lambda index, w, arrays: w.update(format="int4"), "no scale of type float8_e8m0"),
+        ("mxfp4", lambda index, w, arrays: w.update(block_size=64), "blocks of 32"),
+        ("mxfp4", lambda index, w, arrays: arrays["w.scale"].fill(255), "scale is nan"),
+        ("int8", lambda index, w, arrays: arrays.update({"w.scale": np.ones((), int)}), "int64"),
+        ("int16", lambda index, w, arrays: w.update(format="int8"), "pack into"),
+        ("int8", lambda index, w, arrays: w.update(axis=1), "axis 1 does not fit"),
+    ],
+)
+def test_parts_that_do_not_fit_the_format_are_refused(format, change, message, tmp_path):
+    assert_refused(tmp_path / "t", arbitrary(format), change, message)
+
+
+def test_a_damaged_tensor_scale_is_refused(tmp_path):
+    path, q = tmp_path / "t", arbitrary("nvfp4")
+    save(path, {"w": q})
+    path.write_bytes(path.read_bytes().replace(q.tensor_scale.tobytes(), b"\xff" * 4))
+    with pytest.raises(InvalidModel, match="tensor_scale is nan"):
+        load(path)
+
+
+def assert_refused(path, tensor, change, message):
+    save(path, {"w": tensor})
     arrays = safetensors.numpy.load_file(path)
     with safetensors.safe_open(path, "numpy") as file:
         index = json.loads(file.metadata()["jitcore"])

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from jitcore.cpu import launch, threads
 from jitcore.cuda.device import cupy
-from jitcore.formats import FORMATS, Format, pack, reference
+from jitcore.formats import FORMATS, Format, layout_of, pack, reference, scaling
 from jitcore.quant import dequantize, device, functions, quantize
 from tests.cuda.fixtures import simulation
 
@@ -107,13 +107,35 @@ BACKENDS = [
     cuda_backend("gpu", nullcontext, pytest.mark.gpu),
 ]
 # One format for each way of encoding and packing, for tests that vary something else.
-REPRESENTATIVES = list({(row.codec, row.bits): row for row in FORMATS.values()}.values())
+REPRESENTATIVES = list({(f.codec, f.bits, f.scaling): f for f in FORMATS.values()}.values())
+# Groups that run across rows have kernels of their own. To save compiling them all, the other
+# formats get them only in the slow tests.
+IN_EVERY_LAYOUT = {"int8", "uint8", "int4", "uint4", "nvfp4"}
+
+# The table in docs/arrays.md: minmax moves x by no more than max(a * |x|, b * scale).
+ERROR_BOUNDS = {
+    **{name: (0, 1 / 2) for name, row in FORMATS.items() if row.codec == "integer"},
+    "float8_e4m3fn": (1 / 16, 2**-10),
+    "float8_e4m3fnuz": (1 / 16, 2**-11),
+    "float8_e5m2": (1 / 8, 2**-17),
+    "float8_e5m2fnuz": (1 / 8, 2**-18),
+    "float4_e2m1fn": (1 / 5, 1 / 4),
+    "mxfp8": (1 / 8, 2**-10),
+    "mxfp4": (1 / 4, 1 / 4),
+    "nvfp4": (1 / 5, 1 / 4),
+    "nf4": (0, 0.152),
+}
 
 
 def error_bound(format, x, scale):
-    """How far minmax may move each element: half a step, plus float32's rounding."""
-    half_step = {"integer": scale / 2}[format.codec]
-    return half_step + 2.0**-22 * (np.abs(x) + 2**format.bits * scale)
+    """How far minmax may move each element: the format's bound, plus float32's rounding."""
+    of_value, of_scale = ERROR_BOUNDS[format.name]
+    x, scale = np.abs(x).astype(np.float64), scale.astype(np.float64)
+    if format.codec == "integer":
+        rounding = 2.0**-22 * (x + 2**format.bits * scale)
+    else:
+        rounding = 2.0**-22 * x + 2.0**-150
+    return np.maximum(of_value * x, of_scale * scale) + rounding
 
 
 @dataclass(frozen=True)
@@ -137,7 +159,15 @@ class Case:
 
     def spread(self, parameter):
         """A scale or zero point for each element."""
-        return np.zeros(self.x.shape) if parameter is None else parameter.ravel()[self.groups]
+        return None if parameter is None else parameter.ravel()[self.groups]
+
+    def scales(self, q):
+        """The float32 scale of each element."""
+        return self.spread(scaling.widen(q.scale, q.tensor_scale))
+
+    def symmetry(self, wanted):
+        """Only integers can be affine."""
+        return wanted or self.format.codec != "integer"
 
 
 def assert_same_bits(actual, expected):
@@ -146,29 +176,43 @@ def assert_same_bits(actual, expected):
     np.testing.assert_array_equal(actual.view(as_integers), expected.view(as_integers))
 
 
+def assert_same_values(actual, expected):
+    """The same bits, except that one NaN is as good as another."""
+    both = np.isnan(actual) & np.isnan(expected)
+    assert_same_bits(np.where(both, expected, actual), expected)
+
+
 def assert_same_tensor(actual, expected):
     assert_same_bits(actual.data, expected.data)
     assert_same_bits(actual.scale, expected.scale)
+    assert actual.tensor_scale == expected.tensor_scale
     assert (actual.zero_point is None) == (expected.zero_point is None)
     if expected.zero_point is not None:
         assert_same_bits(actual.zero_point, expected.zero_point)
 
 
 def assert_matches_reference(backend, case, symmetric=False, method="minmax"):
+    symmetric = case.symmetry(symmetric)
     q = backend.quantize(case.x, **case.options, symmetric=symmetric, method=method)
     scale, zero = reference.find_parameters(
         case.x, case.format, case.axis, case.block_size, symmetric, method
     )
+    assert q.tensor_scale == reference.find_tensor_scale(case.x, case.format)
     assert_same_bits(q.scale, scale)
     if symmetric and case.format.signed:
         assert q.zero_point is None
     else:
         assert_same_bits(q.zero_point, zero)
-    codes = reference.encode(case.x, case.spread(scale), case.spread(zero), case.format)
+    assert_converts_as_the_reference(backend, case, q, q.zero_point)
+
+
+def assert_converts_as_the_reference(backend, case, q, zero, saturate=True):
+    scale, zero = case.scales(q), case.spread(zero)
+    codes = reference.encode(case.x, scale, zero, case.format, saturate)
     assert_same_bits(q.data, pack(codes, case.format))
-    with np.errstate(over="ignore"):
-        values = reference.decode(codes, case.spread(scale), case.spread(zero)).astype(case.x.dtype)
-    assert_same_bits(backend.dequantize(q, case.x.dtype), values)
+    with np.errstate(all="ignore"):
+        values = reference.decode(codes, scale, zero, case.format).astype(case.x.dtype)
+    assert_same_values(backend.dequantize(q, case.x.dtype), values)
 
 
 # Lengths on both sides of whole vectors, so that values land in heads, bodies and tails.
@@ -210,12 +254,20 @@ def values(draw, shape, dtype, finite=True):
 
 
 @st.composite
-def cases(draw, formats=FORMATS, dtype=np.float32, finite=True):
-    shape = draw(_SHAPES)
-    axis = draw(st.sampled_from([*range(len(shape)), None]))
-    block_size = None if axis is None else draw(st.none() | _LENGTHS)
+def cases(draw, formats=FORMATS, dtype=np.float32, finite=True, every_layout=False):
     format = draw(st.sampled_from([FORMATS.get(row, row) for row in formats]))
-    return Case(draw(values(shape, dtype, finite)), format, axis, block_size)
+    shape = draw(_SHAPES)
+    if format.block_size is None:
+        axes, block_size = [*range(len(shape)), None], draw(st.none() | _LENGTHS)
+    else:
+        shape = shape or (1,)
+        free = format.scaling == "float32"
+        axes, block_size = range(len(shape)), draw(_LENGTHS) if free else format.block_size
+    if not every_layout and format.name not in IN_EVERY_LAYOUT:
+        axes = [axis for axis in axes if layout_of(shape, axis, block_size).inner == 1]
+    axis = draw(st.sampled_from(axes))
+    x = draw(values(shape, dtype, finite))
+    return Case(x, format, axis, None if axis is None else block_size)
 
 
 @st.composite
@@ -223,7 +275,12 @@ def parameters(draw, case):
     """A scale and a zero point to give. Powers of two make exact ties."""
     rng = np.random.default_rng(draw(st.integers(0, 2**16)))
     shape, format = case.scale_shape, case.format
-    choices = draw(st.sampled_from([[1, 0.5, 2], [0.1, 0.013, 1 / 3], [1e-45, 1e-38, 3e38]]))
-    scale = rng.choice(np.float32(choices), prod(shape)).reshape(shape)
-    zero = rng.integers(format.lowest, format.highest + 1, prod(shape)).reshape(shape)
-    return scale, zero.astype(format.dtype) if draw(st.booleans()) else None
+    if format.scaling == "e8m0":
+        kinds = [[1, 0.5, 2], [2.0**-7, 2.0**5], [2.0**-127, 2.0**-126, 2.0**127]]
+    else:
+        kinds = [[1, 0.5, 2], [0.1, 0.013, 1 / 3], [1e-45, 1e-38, 3e38]]
+    scale = rng.choice(np.float32(draw(st.sampled_from(kinds))), prod(shape)).reshape(shape)
+    ends = (format.lowest, format.highest) if format.codec == "integer" else (0, 0)
+    zero = rng.integers(*ends, prod(shape), endpoint=True).reshape(shape).astype(format.dtype)
+    has_zero = format.block_size is None and draw(st.booleans())
+    return scale.astype(format.scale_dtype), zero if has_zero else None

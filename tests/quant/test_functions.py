@@ -58,6 +58,56 @@ def test_a_value_that_is_not_finite_is_named_by_its_index(grouping, format, valu
         quantize(x, format, **grouping)
 
 
+@pytest.mark.parametrize("format", ["float8_e5m2", "mxfp4", "nvfp4", "nf4"])
+@pytest.mark.parametrize("value", [np.nan, -np.inf])
+def test_no_format_finds_a_scale_for_what_is_not_finite(format, value):
+    x = np.ones((3, 70), np.float32)
+    x[1, 69] = value
+    with pytest.raises(InvalidValue, match=r"at index \(1, 69\)"):
+        quantize(x, format)
+
+
+@pytest.mark.parametrize(
+    ("format", "block_size", "scale_dtype", "nbytes"),
+    [
+        ("mxfp8", 32, "float8_e8m0fnu", 210 + 9),
+        ("mxfp4", 32, "float8_e8m0fnu", 105 + 9),
+        ("nvfp4", 16, "float8_e4m3fn", 105 + 15 + 4),
+        ("nf4", 64, "float32", 105 + 6 * 4),
+    ],
+)
+def test_blocks_run_along_the_last_axis_by_default(format, block_size, scale_dtype, nbytes):
+    q = quantize(np.ones((3, 70), np.float32), format)
+    assert (q.axis, q.block_size, q.scale.dtype.name, q.nbytes) == (
+        1,
+        block_size,
+        scale_dtype,
+        nbytes,
+    )
+    np.testing.assert_allclose(dequantize(q), 1, rtol=2e-7)
+
+
+def test_the_microscaling_scale_is_rounded_down_and_mse_may_double_it():
+    x = np.float32([-15.9, 1, 0.4])
+    q, searched = quantize(x, "mxfp4"), quantize(x, "mxfp4", method="mse")
+    assert (q.scale.tolist(), dequantize(q).tolist()) == ([2], [-12, 1, 0])
+    assert (searched.scale.tolist(), dequantize(searched).tolist()) == ([4], [-16, 0, 0])
+
+
+def test_nvfp4_has_two_levels_of_scales():
+    x = np.repeat(np.float32([2 * 448 * 6, -2 * 3 * 6, 0]), 16)
+    q = quantize(x, "nvfp4")
+    assert (q.tensor_scale, q.scale.tolist()) == (2, [448, 3, 2**-6])
+    assert_same_bits(dequantize(q), x)
+
+
+def test_a_zero_point_turns_negative_zero_positive_in_float4_alone_as_in_onnx():
+    x = np.float32([-0.0, -0.1])
+    for format, codes in (("float4_e2m1fn", "00 08"), ("float8_e4m3fn", "80 9d")):
+        q = quantize(x, format, scale=1, zero_point=0)
+        assert (q.codes().tobytes().hex(" "), q.zero_point) == (codes, None)
+
+
 def test_float64_beyond_float32_is_named():
     x = np.zeros(100_000)
     x[70_001] = -1e39
@@ -93,6 +143,25 @@ def test_float64_beyond_float32_is_named():
         ({"scale": 1, "zero_point": 0.5}, InvalidType, "must hold integers"),
         ({"scale": 1, "zero_point": [0, 0]}, InvalidValue, r"zero_point has shape \(2,\)"),
         ({"scale": 1, "zero_point": 1, "symmetric": True}, InvalidValue, "0 for symmetric int8"),
+        ({"saturate": None}, InvalidType, "saturate must be True or False"),
+        ({"saturate": False}, InvalidValue, "int8 always saturates"),
+        ({"format": "mxfp8", "saturate": False}, InvalidValue, "mxfp8 always saturates"),
+        ({"format": "float8_e5m2", "symmetric": False}, InvalidValue, "float8_e5m2 has none"),
+        (
+            {"format": "float8_e5m2", "scale": 1, "zero_point": 0.5},
+            InvalidValue,
+            "0.5; it must be 0",
+        ),
+        ({"format": "mxfp4", "block_size": 16}, InvalidValue, "blocks of 32, got block_size=16"),
+        ({"format": "mxfp4", "scale": np.full((4, 1), 3.0)}, InvalidValue, "e8m0fnu holds exactly"),
+        ({"format": "mxfp4", "scale": np.zeros((4, 1))}, InvalidValue, "0.0 at index"),
+        ({"format": "nvfp4", "scale": np.ones((4, 1))}, InvalidValue, "two levels of scales"),
+        (
+            {"format": "nf4", "scale": np.ones((4, 1)), "zero_point": 7},
+            InvalidValue,
+            "no zero points",
+        ),
+        ({"format": "nf4", "x": 1.0}, InvalidValue, r"shape \(\) has none"),
     ],
 )
 def test_unfit_arguments(arguments, error, message):

@@ -6,12 +6,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 
-from jitcore.formats import FLOAT_TYPES, FORMATS, pack, reference
+from jitcore.formats import FLOAT_TYPES, FORMATS
 from jitcore.quant import QuantizedTensor
 from tests.quant.cases import (
     BACKENDS,
-    REPRESENTATIVES,
     Case,
+    assert_converts_as_the_reference,
     assert_matches_reference,
     assert_same_bits,
     assert_same_tensor,
@@ -26,10 +26,34 @@ pytestmark = pytest.mark.parametrize(
 each_format = pytest.mark.parametrize("format", FORMATS)
 methods = st.sampled_from(["minmax", "mse"])
 fewer = settings(max_examples=40)
+few = settings(max_examples=20)
+
+
+def assert_given_parameters_match_the_reference(backend, case, data):
+    scale, zero = data.draw(parameters(case))
+    float8 = case.format.name.startswith("float8")
+    saturate = data.draw(st.booleans()) if float8 else True
+    q = backend.quantize(case.x, **case.options, scale=scale, zero_point=zero, saturate=saturate)
+    assert_same_bits(q.scale, scale)
+    assert_converts_as_the_reference(backend, case, q, zero, saturate)
+
+
+def assert_bounded_and_mse_no_worse(backend, case, symmetric):
+    x, symmetric = case.x.astype(np.float32).astype(np.float64), case.symmetry(symmetric)
+    totals = {}
+    for method in ("minmax", "mse"):
+        q = backend.quantize(case.x, **case.options, symmetric=symmetric, method=method)
+        scales, restored = case.scales(q), backend.dequantize(q).astype(np.float64)
+        assert (scales > 0).all() and np.isfinite(scales).all() and np.isfinite(restored).all()
+        assert (restored[x == 0] == 0).all()
+        if method == "minmax":
+            assert (np.abs(restored - x) <= error_bound(case.format, x, scales)).all()
+        totals[method] = np.bincount(case.groups.ravel(), np.ravel((restored - x) ** 2))
+    assert (totals["mse"] <= totals["minmax"]).all()
 
 
 @each_format
-@fewer
+@few
 @given(data=st.data(), symmetric=st.booleans(), method=methods)
 def test_found_parameters_match_the_reference(backend, format, data, symmetric, method):
     assert_matches_reference(backend, data.draw(cases([format])), symmetric, method)
@@ -39,21 +63,36 @@ def test_found_parameters_match_the_reference(backend, format, data, symmetric, 
 @fewer
 @given(data=st.data(), method=methods)
 def test_other_float_types_match_the_reference(backend, dtype, data, method):
-    case = data.draw(cases(REPRESENTATIVES[-1:], dtype))
-    assert_matches_reference(backend, case, method=method)
+    assert_matches_reference(backend, data.draw(cases(["uint4"], dtype)), method=method)
+
+
+@pytest.mark.parametrize("format", [n for n, row in FORMATS.items() if not row.has_tensor_scale])
+@few
+@given(data=st.data())
+def test_given_parameters_match_the_reference(backend, format, data):
+    case = data.draw(cases([format], finite=False))
+    assert_given_parameters_match_the_reference(backend, case, data)
 
 
 @each_format
 @fewer
-@given(data=st.data())
-def test_given_parameters_match_the_reference(backend, format, data):
-    case = data.draw(cases([format], finite=False))
-    scale, zero = data.draw(parameters(case))
-    q = backend.quantize(case.x, **case.options, scale=scale, zero_point=zero)
-    codes = reference.encode(case.x, case.spread(scale), case.spread(zero), case.format)
-    assert_same_bits(q.data, pack(codes, case.format))
-    restored = reference.decode(codes, case.spread(scale), case.spread(zero))
-    assert_same_bits(backend.dequantize(q), restored)
+@given(data=st.data(), symmetric=st.booleans())
+def test_minmax_is_within_its_bound_and_mse_is_no_worse(backend, format, data, symmetric):
+    assert_bounded_and_mse_no_worse(backend, data.draw(cases([format])), symmetric)
+
+
+@pytest.mark.slow
+@each_format
+@pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
+@fewer
+@given(data=st.data(), symmetric=st.booleans(), method=methods)
+def test_every_format_in_every_type_and_layout(backend, format, dtype, data, symmetric, method):
+    case = data.draw(cases([format], dtype, every_layout=True))
+    assert_matches_reference(backend, case, symmetric, method)
+    assert_bounded_and_mse_no_worse(backend, case, symmetric)
+    if not case.format.has_tensor_scale:
+        case = data.draw(cases([format], dtype, finite=False, every_layout=True))
+        assert_given_parameters_match_the_reference(backend, case, data)
 
 
 def run_onnxruntime(nodes, x, constants, outputs):
@@ -72,8 +111,8 @@ def run_onnxruntime(nodes, x, constants, outputs):
     return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, {"x": x})
 
 
-@each_format
-@fewer
+@pytest.mark.parametrize("format", ["int4", "uint4", "int8", "uint8", "int16", "uint16"])
+@few
 @given(data=st.data())
 def test_given_parameters_match_onnxruntime(backend, format, data):
     case = data.draw(cases([format]).filter(lambda case: case.x.size))
@@ -107,39 +146,26 @@ def test_uint8_matches_dynamic_quantize_linear(backend, seed, size, shift):
         assert_same_bits(actual, expected)
 
 
-@each_format
-@given(data=st.data(), symmetric=st.booleans())
-def test_minmax_is_within_its_bound_and_mse_is_no_worse(backend, format, data, symmetric):
-    case = data.draw(cases([format]))
-    x = case.x.astype(np.float64)
-    totals = {}
-    for method in ("minmax", "mse"):
-        q = backend.quantize(case.x, **case.options, symmetric=symmetric, method=method)
-        restored = backend.dequantize(q).astype(np.float64)
-        assert (q.scale > 0).all() and np.isfinite(q.scale).all() and np.isfinite(restored).all()
-        assert (restored[x == 0] == 0).all()
-        if method == "minmax":
-            bound = error_bound(case.format, x, case.spread(q.scale).astype(np.float64))
-            assert (np.abs(restored - x) <= bound).all()
-        totals[method] = np.bincount(case.groups.ravel(), np.ravel((restored - x) ** 2))
-    assert (totals["mse"] <= totals["minmax"]).all()
-
-
-@each_format
-@pytest.mark.parametrize("symmetric", [True, False])
+@pytest.mark.parametrize(
+    ("format", "symmetric"),
+    [(n, s) for n, row in FORMATS.items() for s in (True, False) if s or row.codec == "integer"],
+)
 def test_every_pair_of_extreme_ends_stays_finite_and_bounded(backend, format, symmetric):
-    top = np.finfo(np.float32).max
+    row, top = FORMATS[format], np.finfo(np.float32).max
     near_top = (top.view(np.int32) - np.arange(4, dtype=np.int32)).view(np.float32)
     subnormal = np.r_[0:20, 120:135, 250:260, 380:385, 2**23 - 1].astype(np.int32).view(np.float32)
     ends = np.r_[near_top, top * np.linspace(0.01, 1, 23, dtype=np.float32), subnormal]
-    x = np.stack(np.meshgrid(-ends, ends), -1).reshape(-1, 2)
-    q = backend.quantize(x, format, axis=0, symmetric=symmetric)
-    error = np.abs(backend.dequantize(q).astype(np.float64) - x)
-    assert (error <= error_bound(FORMATS[format], x, q.scale[:, None].astype(np.float64))).all()
-    assert_matches_reference(backend, Case(x, FORMATS[format], 0), symmetric)
+    # Under one tensor scale, the large values would hide what happens to the small ones.
+    for part in (ends, subnormal) if row.has_tensor_scale else (ends,):
+        x = np.stack(np.meshgrid(-part, part), -1).reshape(-1, 2)
+        case = Case(x, row, 1 if row.block_size else 0, row.block_size)
+        q = backend.quantize(x, **case.options, symmetric=symmetric)
+        error = np.abs(backend.dequantize(q).astype(np.float64) - x)
+        assert (error <= error_bound(row, x, case.scales(q))).all()
+        assert_matches_reference(backend, Case(x[::7], row, case.axis, case.block_size), symmetric)
 
 
-@pytest.mark.parametrize("format", [row.name for row in FORMATS.values() if row.bits <= 4])
+@pytest.mark.parametrize("format", ["int2", "uint2", "int4", "uint4"])
 def test_mse_gains_on_heavy_tails(backend, format):
     x = np.random.default_rng(0).standard_t(4, (8, 2048)).astype(np.float32)
     minmax, mse = (
@@ -149,20 +175,31 @@ def test_mse_gains_on_heavy_tails(backend, format):
     assert mse < 0.6 * minmax
 
 
+@each_format
+def test_mse_gains_on_small_blocks(backend, format):
+    x = np.random.default_rng(0).standard_normal(4096, np.float32)
+    options = {"format": format, "block_size": FORMATS[format].block_size or 32}
+    minmax, mse = (
+        np.square(backend.dequantize(backend.quantize(x, **options, method=m)) - x).sum()
+        for m in ("minmax", "mse")
+    )
+    assert mse < 0.98 * minmax
+
+
 @given(case=cases(), symmetric=st.booleans(), method=methods)
-def test_codes_are_monotonic_within_a_group(backend, case, symmetric, method):
-    q = backend.quantize(case.x, **case.options, symmetric=symmetric, method=method)
+def test_values_are_monotonic_within_a_group(backend, case, symmetric, method):
+    q = backend.quantize(case.x, **case.options, symmetric=case.symmetry(symmetric), method=method)
     order = np.lexsort((case.x.ravel(), case.groups.ravel()))
     same_group = np.diff(case.groups.ravel()[order]) == 0
-    assert (np.diff(q.codes().astype(np.float64).ravel()[order])[same_group] >= 0).all()
+    assert (np.diff(backend.dequantize(q).astype(np.float64).ravel()[order])[same_group] >= 0).all()
 
 
 @given(case=cases(), symmetric=st.booleans())
 def test_unpacked_codes_rebuild_the_tensor(backend, case, symmetric):
-    q = backend.quantize(case.x, **case.options, symmetric=symmetric)
+    q = backend.quantize(case.x, **case.options, symmetric=case.symmetry(symmetric))
     assert (q.codes().dtype, q.codes().shape) == (case.format.dtype, case.x.shape)
     rebuilt = QuantizedTensor.from_codes(
-        q.codes(), q.scale, zero_point=q.zero_point, axis=q.axis, block_size=q.block_size
+        q.codes(), q.scale, zero_point=q.zero_point, tensor_scale=q.tensor_scale, **case.options
     )
     assert_same_tensor(rebuilt, q)
 
