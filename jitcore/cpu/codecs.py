@@ -1,28 +1,29 @@
-"""The encoder and decoder of each kind of format, and the packing of their codes."""
+"""The encoder and decoder of each kind of format, on vectors."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
-from llvmlite import ir
-
-from jitcore.cpu.simd import F32, I8, I32, I64, LANES, Pointer, Value
+from jitcore.cpu.simd import F32, I32, Value
 from jitcore.formats import Format
+
+_SIGN, _MAGNITUDE, _EXPONENT = -(1 << 31), 0x7FFFFFFF, 0x7F800000
 
 
 class Codec(Protocol):
-    """Values are float32 lanes in units of the scale. A code is the low bits of an int32 lane."""
+    """A value is float32 lanes in units of the scale. A code is the low bits of an int32 lane."""
 
     def __init__(self, format: Format) -> None: ...
 
-    def encode(self, value: Value, zero: Value) -> Value: ...
+    def encode(self, x: Value, scale: Value, zero: Value, saturate: bool) -> Value: ...
 
-    def encode_in_range(self, value: Value) -> Value:
-        """`encode` without a zero point, for a finite value that needs no saturating."""
+    def encode_fitted(self, x: Value, scale: Value) -> Value:
+        """`encode` for finite `x`, its own symmetric minmax scale, and no zero point."""
 
     def decode(self, code: Value, zero: Value) -> Value:
         """The value of a code whose other bits are clear."""
 
     def nearest(self, value: Value, zero: Value) -> Value:
-        """What encoding and decoding a finite value gives."""
+        """What encoding and decoding a value that is not NaN gives."""
 
 
 class IntegerCodec:
@@ -37,11 +38,11 @@ class IntegerCodec:
         code = value + self._ROUNDER + zero
         return code.at_least(self._ROUNDER + self._lowest).at_most(self._ROUNDER + self._highest)
 
-    def encode(self, value: Value, zero: Value) -> Value:
-        return self._round(value.equals(value).where(value, 0), zero).view(I32)
+    def encode(self, x: Value, scale: Value, zero: Value, saturate: bool) -> Value:
+        return self._round(_zero_for_nan(x / scale), zero).view(I32)
 
-    def encode_in_range(self, value: Value) -> Value:
-        return (value + self._ROUNDER).view(I32)
+    def encode_fitted(self, x: Value, scale: Value) -> Value:
+        return (x / scale + self._ROUNDER).view(I32)
 
     def decode(self, code: Value, zero: Value) -> Value:
         sign = -self._lowest
@@ -51,56 +52,129 @@ class IntegerCodec:
         return self._round(value, zero) - (zero + self._ROUNDER)
 
 
-CODECS: dict[str, type[Codec]] = {"integer": IntegerCodec}
+class FloatCodec:
+    """Small floats, rounded by float32's own addition."""
+
+    def __init__(self, format: Format) -> None:
+        self._format = format
+        self._sign = 1 << (format.bits - 1)
+        self._dropped = 23 - format.mantissa_bits
+        self._smallest_normal = 2.0 ** (1 - format.bias)
+
+    def _rounder(self, magnitude: Value) -> Value:
+        """The power of two at which float32s are as far apart as the codes around `magnitude`."""
+        binade = magnitude.at_least(self._smallest_normal).view(I32) & _EXPONENT
+        return (binade + (self._dropped << 23)).view(F32)
+
+    def _unsigned_code(self, magnitude: Value) -> Value:
+        """The sum's low bits count steps from 0, and the rounder's exponent counts binades."""
+        rounder = self._rounder(magnitude)
+        first_binade = (128 - self._format.bias + self._dropped) << self._format.mantissa_bits
+        binades = (rounder.view(I32) >> self._dropped) - first_binade
+        return (magnitude + rounder).view(I32) + binades
+
+    def _sign_bit(self, signed: Value, magnitude: Value) -> Value:
+        sign = (signed.view(I32) >> (32 - self._format.bits)) & self._sign
+        if self._format.has_negative_zero:
+            return sign
+        half_of_least = self._smallest_normal / (2 << self._format.mantissa_bits)
+        return (magnitude > half_of_least).where(sign, 0)
+
+    def encode(self, x: Value, scale: Value, zero: Value, saturate: bool) -> Value:
+        format = self._format
+        if format.nan_code is None:
+            value = x / scale + zero
+            return self._encode_number(value.equals(value).where(value, format.highest))
+        # The code after the highest is the one for overflow: infinity, or else NaN.
+        top_step = 2.0 ** (format.highest_exponent - format.mantissa_bits)
+        magnitude = _magnitude(x) / scale
+        code = self._unsigned_code(magnitude.at_most(format.highest + (not saturate) * top_step))
+        return x.equals(x).where(code, format.nan_code) | self._sign_bit(x, magnitude)
+
+    def encode_fitted(self, x: Value, scale: Value) -> Value:
+        return self._encode_number(x / scale)
+
+    def _encode_number(self, value: Value) -> Value:
+        magnitude = _magnitude(value).at_most(self._format.highest)
+        return self._unsigned_code(magnitude) | self._sign_bit(value, magnitude)
+
+    def decode_finite(self, code: Value) -> Value:
+        rebias = (127 - self._format.bias) << 23
+        normal = (((code & (self._sign - 1)) << self._dropped) + rebias).view(F32)
+        # Without the leading 1 and in the next binade. That is less only for a subnormal code.
+        magnitude = (normal + normal - self._smallest_normal).at_most(normal)
+        return (magnitude.view(I32) | ((code << (32 - self._format.bits)) & _SIGN)).view(F32)
+
+    def decode(self, code: Value, zero: Value) -> Value:
+        format, value = self._format, self.decode_finite(code)
+        unsigned = code & (self._sign - 1)
+        if format.infinity_code is not None:  # the exponent's last binade is the same in float32
+            return (unsigned < format.infinity_code).where(value, _fill_exponent(value))
+        if format.nan_code is None:
+            return value
+        is_nan = (unsigned if format.has_negative_zero else code).equals(format.nan_code)
+        return is_nan.where(value.like(float("nan")), value)
+
+    def nearest(self, value: Value, zero: Value) -> Value:
+        magnitude = _magnitude(value).at_most(self._format.highest)
+        rounder = self._rounder(magnitude)
+        return ((magnitude + rounder - rounder).view(I32) | (value.view(I32) & _SIGN)).view(F32)
 
 
-class PackedCodes:
-    """Codes in memory, low bits first.
+class CodebookCodec:
+    """A binary search. Tables are trees of selects, which every CPU has for vectors."""
 
-    A whole vector starts on a byte. A partial one, with a `count`, may start inside a byte if it
-    ends within LANES codes of that byte's start. Codes are stored in ascending order: a store
-    keeps the earlier codes of its first byte, and clears the rest of its last.
-    """
+    def __init__(self, format: Format) -> None:
+        self._bits, self._values = format.bits, format.codebook
+        self._thresholds = format.thresholds.tolist()
 
-    def __init__(self, address: Value, bits: int) -> None:
-        self._address, self._bits = address, bits
-        self._word = ir.IntType(bits * LANES)
+    def _search(self, value: Value) -> list[Value]:
+        """The bits of the code as masks, from the highest down."""
+        bits: list[Value] = []
+        for level in range(self._bits):
+            stride = 1 << (self._bits - level)
+            bits.append(value > _choose(self._thresholds[stride // 2 - 1 :: stride], bits, value))
+        return bits
 
-    def load(self, index: Value, count: Value | None) -> Value:
-        if self._bits >= 8:
-            return Pointer(self._address, ir.IntType(self._bits), index).load(count).to(I32)
-        pointer, skipped, byte_count = self._locate(index, count)
-        packed = pointer.load(byte_count, self._bits * LANES // 8)
-        if count is not None:
-            packed = (packed.view(self._word) >> skipped).view(I8)
-        width = 8
-        while width > self._bits:  # each byte becomes two, holding its low and its high half
-            width //= 2
-            pairs = packed.to(ir.IntType(16))
-            packed = ((pairs | (pairs << (8 - width))) & (0x0101 * (2**width - 1))).view(I8)
-        return packed.to(I32)
+    def encode(self, x: Value, scale: Value, zero: Value, saturate: bool) -> Value:
+        return self.encode_fitted(_zero_for_nan(x), scale)
 
-    def store(self, index: Value, codes: Value, count: Value | None, streaming: bool) -> None:
-        if self._bits >= 8:
-            element = ir.IntType(self._bits)
-            Pointer(self._address, element, index).store(codes.to(element), count, streaming)
-            return
-        if count is not None:
-            codes = count.first_lanes(LANES).where(codes, 0)
-        packed, width = (codes & (2**self._bits - 1)).to(I8), self._bits
-        while width < 8:  # each two bytes become one
-            pairs = packed.view(ir.IntType(16))
-            packed, width = (pairs | (pairs >> (8 - width))).to(I8), 2 * width
-        pointer, skipped, byte_count = self._locate(index, count)
-        if count is not None:
-            earlier = pointer.scalar().view(I8).to(self._word) & ((skipped.like(1) << skipped) - 1)
-            packed = ((packed.view(self._word) << skipped) | earlier).view(I8)
-        pointer.store(packed, byte_count, streaming)
+    def encode_fitted(self, x: Value, scale: Value) -> Value:
+        code = x.constant(I32, 0)
+        for bit in self._search(x / scale):
+            code = code + code + bit.to(I32)
+        return code
 
-    def _locate(self, index: Value, count: Value | None) -> tuple[Pointer, Value, Value | None]:
-        """The first byte, the bits of it that come before `index`, and the number of bytes."""
-        per_byte = 8 // self._bits
-        skipped = (index & (per_byte - 1)) * self._bits
-        byte_count = None if count is None else (skipped + count * self._bits + 7) >> 3
-        pointer = Pointer(self._address, I8, index >> (per_byte.bit_length() - 1))
-        return pointer, skipped.view(I64).to(self._word), byte_count
+    def decode(self, code: Value, zero: Value) -> Value:
+        bits = [(code << shift) < 0 for shift in range(32 - self._bits, 32)]
+        return _choose(self._values, bits, zero)
+
+    def nearest(self, value: Value, zero: Value) -> Value:
+        return _choose(self._values, self._search(value), value)
+
+
+CODECS: dict[str, type[Codec]] = {
+    "integer": IntegerCodec,
+    "float": FloatCodec,
+    "codebook": CodebookCodec,
+}
+
+
+def _magnitude(value: Value) -> Value:
+    return (value.view(I32) & _MAGNITUDE).view(F32)
+
+
+def _fill_exponent(value: Value) -> Value:
+    return (value.view(I32) | _EXPONENT).view(F32)
+
+
+def _zero_for_nan(value: Value) -> Value:
+    return value.equals(value).where(value, 0)
+
+
+def _choose(table: Sequence[float], bits: Sequence[Value], like: Value) -> Value:
+    """The entry whose index has these bits, from the highest down."""
+    if not bits:
+        return like.like(table[0])
+    low, high = (_choose(table[odd::2], bits[:-1], like) for odd in (0, 1))
+    return bits[-1].where(high, low)

@@ -15,11 +15,12 @@ _X86 = target_triple().startswith("x86_64")
 DEFAULT_FLOAT_MODE = 0x1F80  # MXCSR: round to nearest, keep subnormals, trap nothing
 
 
-def _intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
+def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
+    """Numba's decorator, typed."""
     return cast(Callable[..., Any], numba_intrinsic(definition))
 
 
-@_intrinsic
+@intrinsic
 def array_at(typing: Any, address: Any, dtype: Any) -> Any:
     """An unchecked array of `dtype` at an address."""
     pointer = types.CPointer(dtype.instance_type)
@@ -30,7 +31,7 @@ def array_at(typing: Any, address: Any, dtype: Any) -> Any:
     return pointer(types.int64, dtype), generate
 
 
-@_intrinsic
+@intrinsic
 def reinterpret(typing: Any, value: Any, dtype: Any) -> Any:
     """The bits of a number as another type of the same size."""
 
@@ -40,7 +41,7 @@ def reinterpret(typing: Any, value: Any, dtype: Any) -> Any:
     return dtype.instance_type(value, dtype), generate
 
 
-@_intrinsic
+@intrinsic
 def divide(typing: Any, dividend: Any, divisor: Any) -> Any:
     """`divmod` for a dividend that is not negative and a positive divisor."""
 
@@ -51,7 +52,7 @@ def divide(typing: Any, dividend: Any, divisor: Any) -> Any:
     return types.UniTuple(types.int64, 2)(types.int64, types.int64), generate
 
 
-@_intrinsic
+@intrinsic
 def call_kernel(typing: Any, address: Any, job: Any, start: Any, stop: Any) -> Any:
     """Call another kernel by its address, so that each is compiled once and on its own."""
 
@@ -62,7 +63,7 @@ def call_kernel(typing: Any, address: Any, job: Any, start: Any, stop: Any) -> A
     return types.int64(types.int64, JOB, types.int64, types.int64), generate
 
 
-@_intrinsic
+@intrinsic
 def swap_float_mode(typing: Any, mode: Any) -> Any:
     """Set this thread's floating-point mode and return the old one. Only x86 is covered."""
 
@@ -79,7 +80,7 @@ def swap_float_mode(typing: Any, mode: Any) -> Any:
     return types.int32(types.int32), generate
 
 
-@_intrinsic
+@intrinsic
 def finish_stores(typing: Any) -> Any:
     """Make streaming stores visible to other threads."""
 

@@ -1,6 +1,7 @@
 """The argument that every kernel takes."""
 
 import ctypes
+from typing import Any
 
 # Working memory, an entry for each group from `first_group` on, with its size in bytes.
 RANGE_SCRATCH = {"high": 4, "low": 4}
@@ -13,20 +14,30 @@ _FIELDS = (
     *("values", "codes", "scale", "zero"),
     # The layout; see formats.Layout.
     *("length", "inner", "block", "blocks", "period"),
+    "tensor_scale",  # the bits of a float32, which is 1 where the format has none
     # At element i a sweep prefetches element `lead + ahead + i * pace / FULL_PACE`.
     *("lead", "ahead", "pace"),
+    "first_group",
+)
+# Kernels change fields near the middle only, so threads' jobs can lie side by side.
+_LATER_FIELDS = (
     # The stages to run, and how many slabs go through all of them at a time.
     *("program", "stages", "tile"),
-    *("first_group", "group_size"),
+    "group_size",
     *RANGE_SCRATCH,
     *SEARCH_SCRATCH,
 )
 
 
+def words(*names: str) -> tuple[tuple[str, Any], ...]:
+    """Fields of a structure that hold an integer or an address each."""
+    return tuple((name, ctypes.c_int64) for name in names)
+
+
 class Job(ctypes.Structure):
     """One thread's view of a call. It holds bare addresses: the caller keeps the arrays alive."""
 
-    _fields_ = (*((name, ctypes.c_int64) for name in _FIELDS), ("offset", ctypes.c_double))
+    _fields_ = (*words(*_FIELDS), ("offset", ctypes.c_double), *words(*_LATER_FIELDS))
 
 
 class Stage(ctypes.Structure):

@@ -1,26 +1,31 @@
-"""Quantizing and dequantizing on the CPU: which kernels run, on which ranges and threads.
+"""Quantizing and dequantizing on the CPU: running a program, on which ranges and threads.
 
 Nothing is checked here. Arrays are C-contiguous and of the sizes that the layout says.
 """
 
 import ctypes
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jitcore.cpu.job import FULL_PACE, RANGE_SCRATCH, SEARCH_SCRATCH, Job, Stage
-from jitcore.cpu.native import kernel
-from jitcore.cpu.threads import get_num_threads, run_parallel
-from jitcore.formats import FLOAT_TYPES, FORMATS, Array, Format, Layout
-from jitcore.formats.search import OFFSETS
+from jitcore.cpu import programs, team
+from jitcore.cpu.job import RANGE_SCRATCH, SEARCH_SCRATCH, Job, Stage
+from jitcore.cpu.native import Kernel, kernel
+from jitcore.cpu.programs import Program, Total
+from jitcore.cpu.threads import get_num_threads
+from jitcore.formats import FLOAT_TYPES, Array, Format, Layout, layout_of
+from jitcore.formats.scaling import fit_tensor_scale
+from jitcore.formats.search import offsets
 
-ELEMENTS_PER_THREAD = 1 << 19  # less work than this does not pay for waking a thread
-ELEMENTS_PER_PIECE = 1 << 24  # at most, so that an interrupt is noticed soon
+ELEMENTS_PER_THREAD = 1 << 17  # less work than this does not pay for waking a thread
+ELEMENTS_PER_PIECE = 1 << 25  # at most, so that an interrupt is noticed soon
 TILE_ELEMENTS = 1 << 11
 STREAMING_BYTES = 1 << 24  # an output this large would only push its input out of the cache
 _PREFETCH_BYTES = 2048
 _CUT = 64  # ranges of elements start on multiples of this, so on a byte and on a whole vector
+_JOB_BYTES, _STAGE_BYTES = ctypes.sizeof(Job), ctypes.sizeof(Stage)
+_BITS_OF_ONE = 0x3F800000
 
 
 class Buffers(NamedTuple):
@@ -28,116 +33,79 @@ class Buffers(NamedTuple):
     codes: Array
     scale: Array
     zero_point: Array | None
+    tensor_scale: Array | None = None
 
 
-class _Step(NamedTuple):
-    """A stage, and for a sweep the scratch arrays that it adds to, with how to merge each."""
-
-    builder: str
-    options: tuple[str | bool, ...] = ()
-    offset: float = 0
-    pace: int = 0
-    totals: tuple[tuple[str, type, np.ufunc], ...] = ()
-
-    @property
-    def over_elements(self) -> bool:
-        return self.builder.startswith("sweeps.")
-
-
-class _Program:
-    def __init__(self, *steps: _Step) -> None:
-        self.steps = steps
-        self._stages = (Stage * len(steps))(
-            *(
-                Stage(kernel(s.builder, *s.options).address, s.over_elements, s.offset, s.pace)
-                for s in steps
-            )
-        )
-        self.address = ctypes.addressof(self._stages)
-
-
-@cache
-def _conversion(builder: str, *options: str | bool) -> _Program:
-    return _Program(_Step(builder, options))
-
-
-@cache
-def _fitting(
-    dtype: str, columns: bool, format: str, streaming: bool, symmetric: bool, search: bool
-) -> _Program:
-    ranges = ("high", np.int32, np.maximum), ("low", np.uint32, np.maximum)
-    steps = [
-        _Step("sweeps.extremes", (dtype, columns, symmetric), pace=1, totals=ranges),
-        _Step("scales.fit", (format, symmetric)),
-    ]
-    if search:
-        sums = (("error", np.int64, np.add),)
-        errors = _Step("sweeps.errors", (dtype, columns, format), totals=sums)
-        steps += [_Step("scales.begin_search"), errors, _Step("scales.set_bar")]
-        for offset in OFFSETS:
-            steps += [
-                _Step("scales.propose", (), offset),
-                errors,
-                _Step("scales.judge", (), offset),
-            ]
-    options: tuple[str | bool, ...] = (dtype, columns, format, streaming)
-    if symmetric and FORMATS[format].signed and not search:
-        options += (True,)  # in range: the scale is the largest magnitude over the highest code
-    return _Program(*steps, _Step("sweeps.encode", options, pace=FULL_PACE - 1))
-
-
-def encode(buffers: Buffers, format: Format, layout: Layout) -> None:
+def encode(buffers: Buffers, format: Format, layout: Layout, saturate: bool = True) -> None:
     """Write the codes of the values, with the scales and zero points given."""
-    _convert("sweeps.encode", buffers, buffers.codes, format, layout)
+    dtype, streaming = FLOAT_TYPES[buffers.values.dtype], _streams(buffers.codes, layout)
+    program = programs.encoding(dtype, layout.inner > 1, format.name, streaming, saturate)
+    _convert(buffers, layout, program)
 
 
 def decode(buffers: Buffers, format: Format, layout: Layout) -> None:
     """Write the values of the codes."""
-    _convert("sweeps.decode", buffers, buffers.values, format, layout)
+    dtype, streaming = FLOAT_TYPES[buffers.values.dtype], _streams(buffers.values, layout)
+    _convert(buffers, layout, programs.decoding(dtype, layout.inner > 1, format.name, streaming))
 
 
-def _convert(builder: str, buffers: Buffers, output: Array, format: Format, layout: Layout) -> None:
-    dtype, streaming = FLOAT_TYPES[buffers.values.dtype], _streams(output, layout)
-    program = _conversion(builder, dtype, layout.inner > 1, format.name, streaming)
-    seats = [_Seat(buffers, layout, program) for _ in range(threads_for(layout.size))]
-    _run(seats, layout.size, _CUT, layout.size)
+def _convert(buffers: Buffers, layout: Layout, program: Program) -> None:
+    size = buffers.values.size
+    threads = threads_for(size)
+    _Seats(buffers, layout, program, threads).run(threads, size, _CUT, size)
 
 
 def fit_and_encode(
     buffers: Buffers, format: Format, layout: Layout, symmetric: bool, search: bool
 ) -> bool:
-    """Write scales, zero points and codes. Return False if a value is not a finite float32."""
+    """Write all scales, zero points and codes. Return False if a value is not a finite float32."""
     dtype, streaming = FLOAT_TYPES[buffers.values.dtype], _streams(buffers.codes, layout)
-    program = _fitting(dtype, layout.inner > 1, format.name, streaming, symmetric, search)
+    if buffers.tensor_scale is not None:
+        if not np.isfinite(largest := _largest_magnitude(buffers, dtype)):
+            return False
+        buffers.tensor_scale[...] = fit_tensor_scale(largest, format)
+    program = programs.fitting(dtype, layout.inner > 1, format.name, streaming, symmetric, search)
     scratch = SEARCH_SCRATCH | RANGE_SCRATCH if search else RANGE_SCRATCH
-    work = layout.size * (len(OFFSETS) if search else 1)
+    size = buffers.values.size
+    work = size * (len(offsets(format)) if search else 1)
     slabs, cut = layout.slabs, _slab_cut(layout, format)
-    sharing = threads_for(layout.size)
+    sharing = threads_for(size)
     threads = max(1, min(threads_for(work), slabs // (4 * cut)))
     if layout.period == slabs and threads >= sharing:
         tile = min(max(1, TILE_ELEMENTS // (layout.block * layout.inner)), slabs)
-        seats = [_Seat(buffers, layout, program) for _ in range(threads)]
-        for seat in seats:
-            seat.reserve(scratch, tile * layout.inner, layout)
-            seat.job.tile = tile
-        return _run(seats, slabs, cut, work)
+        seats = _Seats(buffers, layout, program, threads, tile)
+        seats.reserve(scratch, tile * layout.inner, threads)
+        return seats.run(threads, slabs, cut, work)
 
     # Groups too large to cache, or spread over the tensor: threads share each sweep and keep
     # totals of their own, which together must stay small beside the input.
-    seats = [_Seat(buffers, layout, program) for _ in range(sharing)]
-    counting = seats[: max(1, layout.group_size // 64)]
-    for seat in counting:
-        seat.reserve(scratch, layout.groups, layout)
-    return _run_by_stages(seats, counting, program, layout)
+    seats = _Seats(buffers, layout, program, sharing)
+    seats.reserve(scratch, layout.groups, min(sharing, max(1, layout.group_size // 64)))
+    return seats.run_by_stages()
 
 
-class _Seat:
-    """One thread's job, and the memory that its addresses point into."""
+def _largest_magnitude(buffers: Buffers, dtype: str) -> float:
+    whole, threads = layout_of(buffers.values.shape, None, None), threads_for(buffers.values.size)
+    seats = _Seats(buffers, whole, programs.measuring(dtype), threads)
+    seats.reserve(RANGE_SCRATCH, 1, threads)
+    seats.run_by_stages()
+    return float(seats.totals(programs.HIGH)[0].view(np.float32)[0])
 
-    def __init__(self, buffers: Buffers, layout: Layout, program: _Program) -> None:
-        self._kept = buffers, program
-        values, codes, scale, zero_point = buffers
-        self.job = Job(
+
+@cache
+def _jobs_type(count: int) -> Any:
+    return Job * count  # ctypes' own cache is weak, and a new type costs more than a small call
+
+
+class _Seats:
+    """A job for each thread, and the memory that their addresses point into."""
+
+    def __init__(
+        self, buffers: Buffers, layout: Layout, program: Program, count: int, tile: int = 0
+    ) -> None:
+        self._buffers, self._layout, self._program = buffers, layout, program
+        values, codes, scale, zero_point, tensor_scale = buffers
+        job = Job(
             address_of(values),
             address_of(codes),
             address_of(scale),
@@ -147,73 +115,71 @@ class _Seat:
             layout.block,
             layout.blocks,
             layout.period,
-            lead=_PREFETCH_BYTES // values.itemsize,
-            program=program.address,
-            stages=len(program.steps),
+            _BITS_OF_ONE if tensor_scale is None else int(tensor_scale.view(np.int32)),
+            _PREFETCH_BYTES // values.itemsize,
         )
+        job.program, job.stages, job.tile = program.address, len(program.steps), tile
+        self._memory = _jobs_type(count)(*[job] * count)
+        self.jobs: list[Job] = self._memory[:]
 
-    def reserve(self, arrays: dict[str, int], groups: int, layout: Layout) -> None:
-        """Make zeroed scratch arrays. Padding keeps threads off each other's cache lines."""
-        self._groups, padded = groups, (groups + 31) & -16
-        self._memory = np.zeros(padded * sum(arrays.values()) + 64, np.uint8)
-        self._base = address_of(self._memory)
+    def reserve(self, arrays: dict[str, int], groups: int, seats: int) -> None:
+        """Give the first seats zeroed scratch arrays, padded so that they share no cache line."""
+        self._groups, self._counting, padded = groups, seats, (groups + 31) & -16
+        self._pitch = padded * sum(arrays.values())
+        self._scratch = np.zeros(seats * self._pitch + 64, np.uint8)
+        self._base, group_size = address_of(self._scratch), self._layout.group_size
         address = (self._base + 63) & -64
-        for name, itemsize in arrays.items():
-            setattr(self.job, name, address)
-            address += padded * itemsize
-        self.job.group_size = layout.group_size
+        for job in self.jobs[:seats]:
+            job.group_size = group_size
+            for name, itemsize in arrays.items():
+                setattr(job, name, address)
+                address += padded * itemsize
 
-    def scratch(self, name: str, dtype: type) -> Array:
-        return np.frombuffer(
-            self._memory, dtype, self._groups, getattr(self.job, name) - self._base
-        )
+    def totals(self, total: Total) -> Array:
+        """A scratch array of every seat that has one, as rows."""
+        start = getattr(self.jobs[0], total.name) - self._base
+        shape, strides = (self._counting, self._groups), (self._pitch, total.dtype.itemsize)
+        return np.ndarray(shape, total.dtype, self._scratch, start, strides)
+
+    def run(self, threads: int, count: int, cut: int, work: int) -> bool:
+        jobs = ctypes.addressof(self._memory)
+        return share(kernel("driver.drive"), jobs, _JOB_BYTES, threads, count, cut, work)
+
+    def run_by_stages(self) -> bool:
+        """Run one stage at a time over everything. The first seat gathers the others' totals."""
+        leader, size, groups = self.jobs[0], self._layout.size, self._groups
+        for job in self.jobs[1:]:
+            job.trial, job.unit = leader.trial, leader.unit
+        for step in self._program.steps:
+            if step.over_elements:
+                self.run(self._counting if step.totals else len(self.jobs), size, _CUT, size)
+            elif not self.run(1, groups, 1, groups):
+                return False
+            for total in step.totals if self._counting > 1 else ():
+                rows = self.totals(total)
+                rows[0] = total.merge.reduce(rows)
+                rows[1:] = 0
+            for job in self.jobs:
+                job.program += _STAGE_BYTES
+        return True
 
 
-def _run_by_stages(
-    seats: list[_Seat], counting: list[_Seat], program: _Program, layout: Layout
+def share(
+    drive: Kernel, jobs: int, stride: int, threads: int, count: int, cut: int, work: int
 ) -> bool:
-    leader = seats[0]
-    for number, step in enumerate(program.steps):
-        for seat in seats:
-            seat.job.program = program.address + number * ctypes.sizeof(Stage)
-            seat.job.trial, seat.job.unit = leader.job.trial, leader.job.unit
-        if step.over_elements:
-            _run(counting if step.totals else seats, layout.size, _CUT, layout.size)
-        elif not _run([leader], layout.groups, 1, layout.groups):
+    """Drive range(count) in pieces that start on multiples of `cut`. Return whether all passed.
+
+    Seat n's job is at `jobs + n * stride`. `work` says, in elements, what the whole range costs.
+    """
+    if threads == 1:
+        return drive.call(jobs, 0, count) == 0
+    least = count * ELEMENTS_PER_THREAD // (8 * work) + 1
+    per_round = (count * ELEMENTS_PER_PIECE // (work * cut) + 1) * cut * threads
+    for start in range(0, count, per_round):
+        span = range(start, min(start + per_round, count), cut)
+        if not team.run(drive.address, jobs, stride, threads, span, least):
             return False
-        for name, dtype, merge in step.totals:
-            total = leader.scratch(name, dtype)
-            for seat in counting[1:]:
-                part = seat.scratch(name, dtype)
-                merge(total, part, out=total)
-                part.fill(0)
     return True
-
-
-def _run(seats: list[_Seat], count: int, cut: int, work: int) -> bool:
-    """Drive range(count) in pieces that start on multiples of `cut`. Return whether all passed."""
-    drive = kernel("driver.drive").call
-    if len(seats) == 1:
-        return drive(ctypes.byref(seats[0].job), 0, count) == 0
-    bounds = piece_bounds(count, cut, work, len(seats))
-    failed = []
-
-    def run_piece(seat: int, piece: int) -> None:
-        if drive(ctypes.byref(seats[seat].job), bounds[piece], bounds[piece + 1]):
-            failed.append(piece)
-
-    run_parallel(run_piece, len(bounds) - 1, len(seats))
-    return not failed
-
-
-def piece_bounds(count: int, cut: int, work: int, threads: int) -> list[int]:
-    """Pieces shrink towards the end, so that they are few and yet the threads finish together."""
-    least, most = (count * size // work for size in (ELEMENTS_PER_THREAD // 2, ELEMENTS_PER_PIECE))
-    bounds = [0]
-    while (left := count - bounds[-1]) > 0:
-        size = max(1, least, min(most, left // (2 * threads)))
-        bounds.append(bounds[-1] + min(left, -(-size // cut) * cut))
-    return bounds
 
 
 def address_of(array: Array) -> int:

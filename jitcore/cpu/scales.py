@@ -1,4 +1,4 @@
-"""Kernels over a range of groups: the twins of `fit` and `search` in formats.reference.
+"""Kernels that turn the ranges of groups into minmax scales, as `formats.reference` does.
 
 Each clears the totals that it has read, ready for the next sweep.
 """
@@ -6,21 +6,16 @@ Each clears the totals that it has read, ready for the next sweep.
 from typing import Any
 
 import numpy as np
-from numpy import float32, int32, int64, uint32
+from numpy import float32, int32, uint8, uint32
 
 from jitcore.cpu.compiler import KernelSource, helper
 from jitcore.cpu.intrinsics import array_at, reinterpret
+from jitcore.cpu.scale_types import STORAGE
 from jitcore.formats import FORMATS
-from jitcore.formats.search import (
-    LARGEST_SCALE,
-    MARGIN_PER_ELEMENT,
-    MARGIN_SHIFT,
-    RESOLUTION,
-    SMALLEST_SCALE,
-)
+from jitcore.formats.search import LARGEST_SCALE, SMALLEST_SCALE
 
 NOT_FINITE = 1
-_INFINITY = float32(np.inf)
+_INFINITY, _INFINITY_BITS = float32(np.inf), int32(0x7F800000)
 _SMALLEST_NORMAL = np.finfo(float32).smallest_normal
 _SIGN = 0x80000000
 _ROUNDER = float32(1.5 * 2**23)  # adding and subtracting it rounds to even on any CPU
@@ -66,8 +61,8 @@ def fit(format_name: str, symmetric: bool) -> KernelSource:
         for i in range(stop - start):  # without branches, so that it vectorizes
             above, below = _ends(high[i], low[i])
             span = (above if above > below else below) if symmetric else above + below
-            scales[i] = float32(1) if span == 0 else span / steps
-            extreme |= not ((above + below < large) & ((span > small) | (span == 0)))
+            scales[i] = scale = float32(1) if span == 0 else span / steps
+            extreme |= not ((above + below < large) & (scale > small))
         for i in range(stop - start if extreme else 0):
             above, below = _ends(high[i], low[i])
             if not ((above < _INFINITY) & (below < _INFINITY)):
@@ -86,62 +81,23 @@ def fit(format_name: str, symmetric: bool) -> KernelSource:
     return kernel
 
 
-def begin_search() -> KernelSource:
-    """Make the minmax scale the first trial. A unit of 0 makes every trial of a group tie."""
-    small, large = float32(SMALLEST_SCALE), float32(LARGEST_SCALE)
+def fit_bytes(format_name: str) -> KernelSource:
+    """Turn largest magnitudes into scales that are stored in a byte, or return NOT_FINITE."""
+    format = FORMATS[format_name]
+    powers_of_two, highest_exponent = format.scaling == "e8m0", format.highest_exponent
+    highest, store = float32(format.highest), STORAGE["e4m3"].store
 
     def kernel(job: Any, start: int, stop: int) -> int:
-        scales = array_at(job.scale + 4 * start, float32)
-        base, trial = array_at(job.base, float32), array_at(job.trial, float32)
-        unit, ratio = array_at(job.unit, float32), array_at(job.ratio, float32)
+        high, scales = array_at(job.high, int32), array_at(job.scale + start, uint8)
+        tensor_scale, finite = reinterpret(int32(job.tensor_scale), float32), True
         for i in range(stop - start):
-            searched = (scales[i] >= small) & (scales[i] <= large)
-            unit[i] = float32(RESOLUTION) / scales[i] if searched else float32(0)
-            base[i] = trial[i] = scales[i] if searched else float32(1)
-            ratio[i] = 1
-        return 0
-
-    return kernel
-
-
-def set_bar() -> KernelSource:
-    """From the error of minmax, set what a trial has to beat."""
-
-    def kernel(job: Any, start: int, stop: int) -> int:
-        error, best = array_at(job.error, int64), array_at(job.best, int64)
-        margin = MARGIN_PER_ELEMENT * job.group_size
-        for i in range(stop - start):
-            best[i] = error[i] - margin - (error[i] >> MARGIN_SHIFT)
-            error[i] = 0
-        return 0
-
-    return kernel
-
-
-def propose() -> KernelSource:
-    def kernel(job: Any, start: int, stop: int) -> int:
-        base, trial = array_at(job.base, float32), array_at(job.trial, float32)
-        ratio, offset = array_at(job.ratio, float32), float32(job.offset)
-        for i in range(stop - start):
-            trial[i] = base[i] * (ratio[i] + offset)
-        return 0
-
-    return kernel
-
-
-def judge() -> KernelSource:
-    """Keep each trial that is the best so far."""
-
-    def kernel(job: Any, start: int, stop: int) -> int:
-        scales, trial = array_at(job.scale + 4 * start, float32), array_at(job.trial, float32)
-        error, best = array_at(job.error, int64), array_at(job.best, int64)
-        ratio, offset = array_at(job.ratio, float32), float32(job.offset)
-        for i in range(stop - start):
-            total, bar, tried, kept = error[i], best[i], trial[i], scales[i]
-            ratio[i] += offset if total < bar else float32(0)
-            scales[i] = tried if total < bar else kept
-            best[i] = total if total < bar else bar
-            error[i] = 0
-        return 0
+            bits, high[i] = high[i], 0
+            finite &= bits < _INFINITY_BITS
+            if powers_of_two:
+                exponent = int32((bits >> 23) - highest_exponent)
+                scales[i] = exponent if exponent > 0 else 0
+            else:
+                scales[i] = store(reinterpret(bits, float32) / highest / tensor_scale)
+        return 0 if finite else NOT_FINITE
 
     return kernel

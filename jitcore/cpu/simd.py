@@ -160,8 +160,8 @@ class Pointer:
             name = f"llvm.masked.store.{_suffix(value.ir.type)}.p0"
             call(builder, name, ir.VoidType(), value.ir, pointer, I32(1), mask)
         elif streaming:
-            words = value.view(I64)
-            size = 8 * (words.lanes or 1)
+            size = (value.lanes or 1) * bits_of(value.element) // 8
+            words = value.view(I64 if size >= 8 else I32)
             store = builder.store(words.ir, self._as(words.ir.type), align=min(size, 16))
             store.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
         else:

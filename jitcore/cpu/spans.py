@@ -37,13 +37,13 @@ class Groups:
         return self._load(Pointer(self.field(name), element, self._first))
 
     def optional_parameter(self, name: str, element: Any, read: Callable[[Value], Value]) -> Value:
-        """`read` of a parameter, or zeros where its address is 0."""
+        """`read` of a parameter. Where its address is 0 that is -0.0, which adds nothing."""
         builder = self._first.builder
         absent = builder.block
         with builder.if_then((self.field(name).equals(0) ^ 1).ir):
             value, present = read(self.parameter(name, element)), builder.block
         merged = builder.phi(value.ir.type)
-        merged.add_incoming(value.like(0).ir, absent)
+        merged.add_incoming(value.like(-0.0).ir, absent)
         merged.add_incoming(value.ir, present)
         return value.wrap(merged)
 

@@ -4,12 +4,13 @@ from typing import Any
 
 from llvmlite import ir
 
-from jitcore.cpu.codecs import CODECS, PackedCodes
+from jitcore.cpu.codecs import CODECS, FloatCodec
 from jitcore.cpu.compiler import KernelSource
 from jitcore.cpu.floats import FLOATS
 from jitcore.cpu.intrinsics import divide
 from jitcore.cpu.job import FULL_PACE
-from jitcore.cpu.simd import F32, I32, I64, LANES, Pointer, Value
+from jitcore.cpu.packing import PackedCodes
+from jitcore.cpu.simd import F32, I8, I32, I64, LANES, Pointer, Value
 from jitcore.cpu.spans import Groups, Operation, Step, span_loop
 from jitcore.formats import FORMATS, Format
 
@@ -63,21 +64,22 @@ def errors(dtype: str, columns: bool, format_name: str) -> KernelSource:
     return _walk(operation, columns)
 
 
-def encode(
-    dtype: str, columns: bool, format_name: str, streaming: bool, in_range: bool = False
-) -> KernelSource:
-    """Write codes. `in_range` promises that there are no zero points and nothing saturates."""
+def encode(dtype: str, columns: bool, format_name: str, streaming: bool, mode: str) -> KernelSource:
+    """Write codes. `mode` is "saturate", "overflow", or "fitted" for `Codec.encode_fitted`."""
     format = FORMATS[format_name]
     codec = CODECS[format.codec](format)
 
     def operation(groups: Groups) -> Step:
-        scale, zero = groups.parameter("scale", F32), _zero_point(groups, format)
+        scale, zero = _scale(groups, format), _zero_point(groups, format)
         codes = PackedCodes(groups.field("codes"), format.bits)
 
         def step(index: Value, count: Value | None) -> None:
             _prefetch(groups, dtype, index)
             x = _read(groups, dtype, index, count)
-            code = codec.encode_in_range(x / scale) if in_range else codec.encode(x / scale, zero)
+            if mode == "fitted":
+                code = codec.encode_fitted(x, scale)
+            else:
+                code = codec.encode(x, scale, zero, saturate=mode == "saturate")
             codes.store(index, code, count, streaming)
 
         return step
@@ -90,7 +92,7 @@ def decode(dtype: str, columns: bool, format_name: str, streaming: bool) -> Kern
     codec = CODECS[format.codec](format)
 
     def operation(groups: Groups) -> Step:
-        scale, zero = groups.parameter("scale", F32), _zero_point(groups, format)
+        scale, zero = _scale(groups, format), _zero_point(groups, format)
         codes = PackedCodes(groups.field("codes"), format.bits)
 
         def step(index: Value, count: Value | None) -> None:
@@ -111,6 +113,17 @@ def _prefetch(groups: Groups, dtype: str, index: Value) -> None:
     paced = (index * groups.field("pace")) >> (FULL_PACE.bit_length() - 1)
     upcoming = paced + (groups.field("lead") + groups.field("ahead"))
     Pointer(groups.field("values"), FLOATS[dtype].storage, upcoming).prefetch()
+
+
+def _scale(groups: Groups, format: Format) -> Value:
+    """The twin of `scaling.widen`."""
+    if format.scaling == "float32":
+        return groups.parameter("scale", F32)
+    code = groups.parameter("scale", I8).to(I32)
+    if format.scaling == "e8m0":
+        return (code << 23).at_least(1 << 22).view(F32)  # code 0 is a subnormal
+    stored = FloatCodec(FORMATS[format.scale_dtype.name]).decode_finite(code)
+    return stored * groups.field("tensor_scale").to(I32).splat().view(F32)
 
 
 def _zero_point(groups: Groups, format: Format) -> Value:

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jitcore.cpu import launch
+from jitcore.cpu import launch, programs
 from jitcore.cpu.native import kernel
 from jitcore.formats import FORMATS, layout_of, pack, reference
 from jitcore.quant import QuantizedTensor, dequantize, quantize
@@ -91,20 +91,20 @@ def test_indices_past_2_to_the_32(axis, block_size):
     columns = layout.inner > 1
 
     def drive(values, program, start, stop, tile):
-        seat = launch._Seat(launch.Buffers(values, *outputs), layout, program)
-        seat.reserve(launch.RANGE_SCRATCH, layout.inner, layout)
-        seat.job.tile = tile
-        seat.job.values -= 4 * before.size
-        seat.job.codes -= before.size // 2
-        seat.job.scale -= 4 * before.groups
-        seat.job.zero -= before.groups
-        assert kernel("driver.drive").call(ctypes.byref(seat.job), start, stop) == 0
+        seats = launch._Seats(launch.Buffers(values, *outputs), layout, program, 1, tile)
+        seats.reserve(launch.RANGE_SCRATCH, layout.inner, 1)
+        (job,) = seats.jobs
+        job.values -= 4 * before.size
+        job.codes -= before.size // 2
+        job.scale -= 4 * before.groups
+        job.zero -= before.groups
+        assert kernel("driver.drive").call(ctypes.byref(job), start, stop) == 0
 
-    fitting = launch._fitting("float32", columns, format.name, False, False, False)
+    fitting = programs.fitting("float32", columns, format.name, False, False, False)
     drive(x, fitting, before.slabs, layout.slabs, tile=1)
     assert_same_tensor(QuantizedTensor(*outputs, "uint4", x.shape, axis, block_size), expected)
     restored = np.zeros_like(x)
-    decoding = launch._conversion("sweeps.decode", "float32", columns, format.name, False)
+    decoding = programs.decoding("float32", columns, format.name, False)
     drive(restored, decoding, before.size, layout.size, tile=0)
     assert_same_bits(restored, dequantize(expected))
 

@@ -58,7 +58,7 @@ def test_a_damaged_kernel_is_compiled_again(tmp_path, monkeypatch):
     monkeypatch.setenv("JITCORE_CACHE_DIR", str(tmp_path))
 
     def is_compiled():
-        return hasattr(native._load_or_compile("scales.propose", ()).owner, "native_name")
+        return hasattr(native._load_or_compile("search.set_bar", ()).owner, "native_name")
 
     assert is_compiled()
     (entry,) = tmp_path.iterdir()

@@ -14,9 +14,8 @@ from jitcore.cpu import launch
 from jitcore.cpu.images.geometry import Axis, Geometry, geometry_of
 from jitcore.cpu.images.records import Walk
 from jitcore.cpu.images.tables import table_of
-from jitcore.cpu.launch import address_of, piece_bounds, threads_for
+from jitcore.cpu.launch import address_of, share, threads_for
 from jitcore.cpu.native import kernel
-from jitcore.cpu.threads import run_parallel
 from jitcore.formats import FLOAT_TYPES, Array
 from jitcore.pixels import Plan
 
@@ -95,7 +94,7 @@ class Converter:
         self._walk = ctypes.addressof(walk)
         self._tiles = geometry.tiles * (plan.frames or 1)
         self._pack = struct.Struct(f"{2 + (plan.frames or 1)}P").pack
-        self._drive = kernel("images.driver.drive").call
+        self._drive = kernel("images.driver.drive")
 
     def __call__(self, frames: Sequence[Array], target: Array) -> None:
         """Fill `target` from the plan's frames, or from its one array."""
@@ -104,13 +103,9 @@ class Converter:
         written = self._staging() if self._staged else target
         job = self._pack(self._walk, id(written), *map(id, frames))
         if self._size < 2 * launch.ELEMENTS_PER_THREAD or (threads := threads_for(self._size)) == 1:
-            self._drive(job, 0, self._tiles)
+            self._drive.call(job, 0, self._tiles)
         else:
-            bounds = piece_bounds(self._tiles, 1, self._size, threads)
-
-            def run_piece(seat: int, piece: int) -> None:
-                self._drive(job, bounds[piece], bounds[piece + 1])
-
-            run_parallel(run_piece, len(bounds) - 1, threads)
+            words = np.frombuffer(job, np.uintp)
+            share(self._drive, address_of(words), 0, threads, self._tiles, 1, self._size)
         if self._staged:
             target[...] = written

@@ -7,8 +7,9 @@ from typing import Any
 
 from jitcore.cpu.compiler import KernelSource, helper
 from jitcore.cpu.pool.locking import lock
-from jitcore.cpu.pool.primitives import address_of, block_at, call_c, link_at, publish, state_at
+from jitcore.cpu.pool.primitives import block_at, link_at, state_at
 from jitcore.cpu.pool.structs import AGE_LINK, ALIGNMENT, BY_AGE, HEADER, HUGE_PAGE, MAPPED_BYTES
+from jitcore.cpu.sharing import address_of, call_c, publish
 
 
 @helper

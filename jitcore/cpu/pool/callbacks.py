@@ -12,15 +12,7 @@ from jitcore.cpu.intrinsics import array_at, divide
 from jitcore.cpu.pool import sizes
 from jitcore.cpu.pool.blocks import release, uncache
 from jitcore.cpu.pool.locking import lock
-from jitcore.cpu.pool.primitives import (
-    address_of,
-    bit_length,
-    block_at,
-    call_c,
-    link_at,
-    publish,
-    state_at,
-)
+from jitcore.cpu.pool.primitives import bit_length, block_at, link_at, state_at
 from jitcore.cpu.pool.sizes import LARGEST
 from jitcore.cpu.pool.structs import (
     AGE_LINK,
@@ -32,6 +24,7 @@ from jitcore.cpu.pool.structs import (
     LINK,
     PROBED_BYTES,
 )
+from jitcore.cpu.sharing import address_of, call_c, publish
 
 _classify = helper(sizes.classify)
 _COUNTERS = len(COUNTERS)

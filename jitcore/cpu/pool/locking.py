@@ -10,8 +10,8 @@ from typing import Any
 from numpy import int32
 
 from jitcore.cpu.compiler import helper
-from jitcore.cpu.pool.primitives import call_c, exchange
 from jitcore.cpu.pool.structs import HELD
+from jitcore.cpu.sharing import call_c, exchange
 
 
 @helper

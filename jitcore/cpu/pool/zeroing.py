@@ -6,15 +6,9 @@ from numpy import int32, uint8
 
 from jitcore.cpu.compiler import KernelSource
 from jitcore.cpu.intrinsics import array_at, divide, finish_stores
-from jitcore.cpu.pool.primitives import (
-    address_of,
-    block_at,
-    call_c,
-    stack_bytes,
-    state_at,
-    stream_zero_line,
-)
+from jitcore.cpu.pool.primitives import block_at, stack_bytes, state_at, stream_zero_line
 from jitcore.cpu.pool.structs import HEADER, LAZY_BYTES, STREAMING_BYTES
+from jitcore.cpu.sharing import address_of, call_c
 
 _SMALLEST_PAGE = 4096
 _SPARSE = 16  # a page fault costs about as much as zeroing this many pages

@@ -1,0 +1,57 @@
+"""Loading and storing vectors of codes, as `formats.packing` lays them out."""
+
+from llvmlite import ir
+
+from jitcore.cpu.simd import I8, I32, I64, LANES, Pointer, Value
+
+
+class PackedCodes:
+    """Codes in memory, low bits first.
+
+    A whole vector starts on a byte. A partial one, with a `count`, may start inside a byte if it
+    ends within LANES codes of that byte's start. Codes are stored in ascending order: a store
+    keeps the earlier codes of its first byte, and clears the rest of its last.
+    """
+
+    def __init__(self, address: Value, bits: int) -> None:
+        self._address, self._bits = address, bits
+        self._word = ir.IntType(bits * LANES)
+
+    def load(self, index: Value, count: Value | None) -> Value:
+        if self._bits >= 8:
+            return Pointer(self._address, ir.IntType(self._bits), index).load(count).to(I32)
+        pointer, skipped, byte_count = self._locate(index, count)
+        packed = pointer.load(byte_count, self._bits * LANES // 8)
+        if count is not None:
+            packed = (packed.view(self._word) >> skipped).view(I8)
+        width = 8
+        while width > self._bits:  # each byte becomes two, holding its low and its high half
+            width //= 2
+            pairs = packed.to(ir.IntType(16))
+            packed = ((pairs | (pairs << (8 - width))) & (0x0101 * (2**width - 1))).view(I8)
+        return packed.to(I32)
+
+    def store(self, index: Value, codes: Value, count: Value | None, streaming: bool) -> None:
+        if self._bits >= 8:
+            element = ir.IntType(self._bits)
+            Pointer(self._address, element, index).store(codes.to(element), count, streaming)
+            return
+        if count is not None:
+            codes = count.first_lanes(LANES).where(codes, 0)
+        packed, width = (codes & (2**self._bits - 1)).to(I8), self._bits
+        while width < 8:  # each two bytes become one
+            pairs = packed.view(ir.IntType(16))
+            packed, width = (pairs | (pairs >> (8 - width))).to(I8), 2 * width
+        pointer, skipped, byte_count = self._locate(index, count)
+        if count is not None:
+            earlier = pointer.scalar().view(I8).to(self._word) & ((skipped.like(1) << skipped) - 1)
+            packed = ((packed.view(self._word) << skipped) | earlier).view(I8)
+        pointer.store(packed, byte_count, streaming)
+
+    def _locate(self, index: Value, count: Value | None) -> tuple[Pointer, Value, Value | None]:
+        """The first byte, the bits of it that come before `index`, and the number of bytes."""
+        per_byte = 8 // self._bits
+        skipped = (index & (per_byte - 1)) * self._bits
+        byte_count = None if count is None else (skipped + count * self._bits + 7) >> 3
+        pointer = Pointer(self._address, I8, index >> (per_byte.bit_length() - 1))
+        return pointer, skipped.view(I64).to(self._word), byte_count
