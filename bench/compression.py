@@ -11,12 +11,17 @@ from functools import partial
 from bench import peers, zoo
 from bench.results import SUBJECT, Figures, Goal, Result, Row, within
 from bench.tools import ORIGINAL, Tool, compare, ours, peer
+from jitcore.config import WEIGHT_FORMATS
 
 LATENCY = 1.1
 BUDGET_SLACK = 1.2  # eval.npz holds other samples than those on which the budget was kept
 SEARCH_SECONDS = {"minilm": 180, "resnet50": 180, "smollm2": 600}
 LANGUAGE_MODELS = ("smollm2",)
 METRIC_NAMES = {"rel_l2": "rel L2", "kl": "KL"}
+FORMATS_TRIED = {
+    "minilm": tuple(WEIGHT_FORMATS),
+    "resnet50": ("float16", "uint8", "float8_e4m3fn", "uint4", "nvfp4", "nf4"),
+}
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,14 @@ def rows() -> Iterator[Row]:
     """The suite's rows."""
     for case in CASES:
         yield Row(f"{case.model}, {' '.join(case.arguments)}", partial(_measure, case))
+    for model, formats in FORMATS_TRIED.items():
+        yield Row(f"{model}, weight formats", partial(_measure_formats, model, formats))
+
+
+def _measure_formats(model: str, formats: tuple[str, ...]) -> Result:
+    """Plain rounding, without samples."""
+    tools = [ours("--weights", name, name=name) for name in formats]
+    return compare(zoo.model(model), zoo.inputs(model, "eval"), tools, tolerance=None, once=True)
 
 
 def _measure(case: Case) -> Result:

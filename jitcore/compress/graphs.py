@@ -57,8 +57,10 @@ def _why_not(editor: Editor, config: Config) -> str | None:
 
 def raise_opset_for(editor: Editor, config: Config) -> None:
     """Go as far as the fast encodings need or, failing that, as far as any encoding does."""
-    opset = Planner(editor, config, opset_ceiling(editor, config)).needed_opset()
-    if obstacle(editor, opset):
+    ceiling = opset_ceiling(editor, config)
+    opset = Planner(editor, config, ceiling).needed_opset()
+    if opset > ceiling or obstacle(editor, opset):
+        check_formats(editor, config)
         opset = Planner(editor, config, editor.opset).needed_opset()
     raise_opset(editor, opset)
 

@@ -82,7 +82,10 @@ class Planner:
         # Two products on one weight are not fused, and would then dequantize it on every run.
         if len(rest) == 1 and rest[0] in agreeing and self._wants_integer_matmul(scheme):
             fused = dataclasses.replace(plan, product=rest[0], others=False)
-            if fused.opset <= self._opset and self._fuses(rest[0], scheme):
+            # A tied table is transposed at load. onnxruntime cannot do that to 2-bit codes, and
+            # with a single scale it moves the Transpose instead, and then fuses nothing.
+            is_stuck = lookups and (scheme.bits < 4 or scheme.granularity == "tensor")
+            if not is_stuck and fused.opset <= self._opset and self._fuses(rest[0], scheme):
                 return fused
         return plan
 

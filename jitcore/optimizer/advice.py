@@ -10,6 +10,7 @@ from jitcore.verify import Verification
 LARGE_ERROR = 0.1
 """A relative L2 error or a KL divergence above this is pointed out."""
 
+_BEYOND_FLOAT16 = {"would overflow float16", "too close to zero for float16"}
 _COMPRESSION_SETTINGS = (
     "weights",
     "granularity",
@@ -38,6 +39,8 @@ def advice(config: Config, done: Schedule, check: Verification) -> Iterator[str]
     for pattern in config.exclude if reasons else ():
         if f"excluded by {pattern!r}" not in reasons:
             yield f"The exclude pattern {pattern!r} kept no tensor from being compressed."
+    if config.weights == "float16" and reasons & _BEYOND_FLOAT16:
+        yield "Weights beyond the range of float16 were left alone. bfloat16 would hold them."
     if REPLACEABLE in reasons:
         yield (
             "Weights that are also inputs of the model stay in float. To compress them, take them "
