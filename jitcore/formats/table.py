@@ -85,12 +85,12 @@ class Format:
 
 
 def _integer(kind: type) -> Format:
-    info = ml_dtypes.iinfo(kind)
+    info = ml_dtypes.iinfo(kind)  # type: ignore[no-untyped-call]
     return Format(np.dtype(kind).name, np.dtype(kind), "integer", info.bits, info.min, info.max)
 
 
 def _float(kind: type, nan: int | None = None, infinity: int | None = None) -> Format:
-    info = ml_dtypes.finfo(kind)
+    info = ml_dtypes.finfo(kind)  # type: ignore[no-untyped-call]
     shared = np.dtype(kind).name, np.dtype(kind), "float", info.bits, int(info.min), int(info.max)
     return Format(*shared, info.nmant, 1 - info.minexp, nan, infinity)  # type: ignore[arg-type]
 

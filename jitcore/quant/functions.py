@@ -142,10 +142,7 @@ def _with_given(
         zero_point = _for_encoding(parameters, format, given[1]).zero_point
         layout = layout_of(values.shape, parameters.axis, parameters.block_size)
         launch.encode(
-            launch.Buffers(values, data, parameters.scale, zero_point),
-            format,
-            layout,
-            *([] if saturate else [False]),
+            launch.Buffers(values, data, parameters.scale, zero_point), format, layout, saturate
         )
     return QuantizedTensor._trusted(data, format, values.shape, parameters)
 
@@ -164,9 +161,7 @@ def _with_found(
     zero_point = None if symmetric and format.signed else allocate(scale.shape, format.dtype)
     overall = np.ones((), np.float32) if format.has_tensor_scale else None
     if values.size:
-        buffers = launch.Buffers(
-            values, data, scale, zero_point, *([] if overall is None else [overall])
-        )
+        buffers = launch.Buffers(values, data, scale, zero_point, overall)
         if not launch.fit_and_encode(buffers, format, layout, symmetric, search):
             checks.reject_non_finite(values)
     else:  # as for groups of zeros
@@ -247,9 +242,7 @@ def dequantize(
         result = out if direct else allocate(q.shape, out.dtype)
     if result.size:
         overall = None if q.tensor_scale is None else np.array(q.tensor_scale)
-        buffers = launch.Buffers(
-            result, q.data, q.scale, q.zero_point, *([] if overall is None else [overall])
-        )
+        buffers = launch.Buffers(result, q.data, q.scale, q.zero_point, overall)
         launch.decode(buffers, q._format, layout_of(q.shape, q.axis, q.block_size))
     if out is None or out is result:
         return result
