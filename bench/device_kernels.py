@@ -9,7 +9,7 @@ import numpy as np
 from bench.harness import Call, Contender, Result, Row, Skip, race, within
 from jitcore.cuda import device
 from jitcore.errors import GpuUnavailable
-from jitcore.formats import Array
+from jitcore.formats import FORMATS, Array, Format
 from jitcore.images import to_float
 from jitcore.memory import fill_zero
 from jitcore.quant import QuantizedTensor, dequantize, quantize
@@ -20,6 +20,17 @@ COPY, CPU = "a device copy of as many bytes", "jitcore on the CPU"
 SHARE_OF_COPY = 0.8
 
 _BLOCKS = {"format": "int4", "block_size": 32}
+
+
+def _usual(row: Format) -> tuple[str, dict[str, Any]]:
+    if row.block_size is not None:
+        return f"{row.name}, blocks of {row.block_size}", {"format": row.name}
+    if row.bits < 8:
+        return f"{row.name}, blocks of 32", {"format": row.name, "axis": 1, "block_size": 32}
+    return f"{row.name}, scale per row", {"format": row.name, "axis": 0}
+
+
+_OTHERS = dict(_usual(row) for row in FORMATS.values() if row.name not in ("int8", "uint8", "int4"))
 # The options, and how often the input must be read.
 QUANTIZE: dict[str, tuple[dict[str, Any], int]] = {
     "int8, given scale": ({"scale": 0.05}, 1),
@@ -29,11 +40,18 @@ QUANTIZE: dict[str, tuple[dict[str, Any], int]] = {
     "int4, blocks of 32 along rows": ({**_BLOCKS, "axis": 1}, 1),
     "int4, blocks of 32 down columns": ({**_BLOCKS, "axis": 0}, 1),
     "int4, blocks of 32 along rows, mse": ({**_BLOCKS, "axis": 1, "method": "mse"}, 1),
+    "float8_e4m3fn, given scale": ({"format": "float8_e4m3fn", "scale": 0.05}, 1),
+    **{
+        name: (options, 1 + FORMATS[options["format"]].has_tensor_scale)
+        for name, options in _OTHERS.items()
+    },
+    "nvfp4, blocks down columns": ({"format": "nvfp4", "axis": 0}, 2),
 }
 DEQUANTIZE: dict[str, dict[str, Any]] = {
     "int8": {"scale": 0.05},
     "int4, blocks of 32 along rows": {**_BLOCKS, "axis": 1},
     "int4, blocks of 32 down columns": {**_BLOCKS, "axis": 0},
+    **_OTHERS,
 }
 NORMALIZE: dict[str, Any] = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 
@@ -58,8 +76,9 @@ def quantizing(dtype: str, options: dict[str, Any], reads: int) -> Result:
     def codes(q: QuantizedTensor) -> Array:
         return q.to_host().data
 
-    # The search is limited by arithmetic, so it is reported and not held to the goal.
-    return _race(call, x, cupy.asarray(x), codes, traffic, "method" not in options)
+    # Searching for a scale or in a code book is limited by arithmetic: reported, with no goal.
+    searches = "method" in options or options.get("format") == "nf4"
+    return _race(call, x, cupy.asarray(x), codes, traffic, not searches)
 
 
 def dequantizing(dtype: str, options: dict[str, Any]) -> Result:

@@ -15,7 +15,6 @@ from tests.cuda.simulated.machine import SCHEDULES
 from tests.quant.cases import assert_same_bits, assert_same_tensor
 
 X = np.random.default_rng(0).standard_normal((5, 7)).astype(np.float32)
-BLOCKS = {"axis": 0, "block_size": 2, "symmetric": False}
 
 
 class Foreign:
@@ -23,28 +22,60 @@ class Foreign:
         self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
 
 
+def blocks_of(format):
+    """A grouping, and whether to be symmetric: only where there is no choice."""
+    row = FORMATS[format]
+    return {"axis": 0, "block_size": row.block_size or 2}, row.codec != "integer"
+
+
+def as_on_device(array):
+    """Narrow integers take a byte, and narrow floats are their bits."""
+    if "int" not in array.dtype.name:
+        return array.view(np.uint8) if array.itemsize == 1 else array
+    return array.astype(f"{array.dtype.name[0]}{array.itemsize}")
+
+
 @pytest.mark.parametrize("format", FORMATS)
-def test_a_tensor_stays_on_the_device_with_a_byte_for_each_unpacked_code(gpu, format):
-    q, expected = quantize(gpu.asarray(X), format, **BLOCKS), quantize(X, format, **BLOCKS)
-    byte = np.int8 if FORMATS[format].signed else np.uint8
-    assert_same_bits(q.codes().get(), expected.codes().astype(byte))
-    assert_same_bits(q.zero_point.get(), expected.zero_point.astype(byte))
-    assert_same_bits(q.scale.get(), expected.scale)
-    assert repr(q) == repr(expected)
-    assert expected.to_host() is expected
+def test_a_tensor_stays_on_the_device_in_types_that_cupy_has(gpu, format):
+    grouping, symmetric = blocks_of(format)
+    q = quantize(gpu.asarray(X), format, **grouping, symmetric=symmetric)
+    host = q.to_host()
+    assert_same_bits(q.codes().get(), as_on_device(host.codes()))
+    assert_same_bits(q.scale.get(), as_on_device(host.scale))
+    assert symmetric or q.zero_point.get().tolist() == host.zero_point.astype(int).tolist()
+    assert symmetric or q.zero_point.dtype == q.codes().dtype
+    assert repr(q) == repr(host)
+    assert host.to_host() is host
 
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_from_codes_pickling_and_files_keep_the_tensor(gpu, format, tmp_path):
-    q = quantize(gpu.asarray(X), format, **BLOCKS)
-    rebuilt = QuantizedTensor.from_codes(
-        q.codes(), q.scale, zero_point=q.zero_point, axis=0, block_size=2, format=format
-    )
+    grouping, symmetric = blocks_of(format)
+    q = quantize(gpu.asarray(X), format, **grouping, symmetric=symmetric)
+    given = {"zero_point": q.zero_point, "tensor_scale": q.tensor_scale}
+    rebuilt = QuantizedTensor.from_codes(q.codes(), q.scale, **given, **grouping, format=format)
     jitcore.save(tmp_path / "q.safetensors", {"q": q.to_host()})
     loaded = jitcore.load(tmp_path / "q.safetensors")["q"].to_device()
     for copy in (rebuilt, pickle.loads(pickle.dumps(q)), loaded):
-        assert all(isinstance(a, gpu.ndarray) for a in (copy.data, copy.scale, copy.zero_point))
-        assert_same_tensor(copy.to_host(), quantize(X, format, **BLOCKS))
+        assert isinstance(copy.data, gpu.ndarray) and isinstance(copy.scale, gpu.ndarray)
+        assert symmetric or isinstance(copy.zero_point, gpu.ndarray)
+        assert_same_tensor(copy.to_host(), q.to_host())
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("shape", [(0, 5), (5, 0)], ids=str)
+def test_an_empty_array(gpu, format, shape):
+    x = np.empty(shape, np.float32)
+    q = quantize(gpu.asarray(x), format, axis=0)
+    assert_same_tensor(q.to_host(), quantize(x, format, axis=0))
+    assert q.codes().shape == dequantize(q).shape == shape
+
+
+@pytest.mark.parametrize(("format", "nan"), [("mxfp8", 0xFF), ("nvfp4", 0x7F), ("nvfp4", 0xFF)])
+def test_a_scale_byte_that_is_nan_is_refused(gpu, format, nan):
+    q, scale = quantize(gpu.asarray(X), format), gpu.asarray(np.uint8([[9], [9], [nan], [9], [9]]))
+    with pytest.raises(InvalidValue, match=r"scale is nan at index \(2, 0\)"):
+        QuantizedTensor(q.data, scale, None, format, q.shape, tensor_scale=q.tensor_scale)
 
 
 def test_the_constructor_takes_unaligned_data_and_negative_scales(gpu):
@@ -62,13 +93,15 @@ def test_dlpack_arrays_go_in_and_take_the_result(gpu):
     assert_same_bits(out.get(), dequantize(quantize(X)))
 
 
-def test_parameters_on_the_device_are_copied_there_and_not_through_the_host(gpu):
-    x = gpu.asarray(X)
-    found = quantize(x, "int4", **BLOCKS)
+@pytest.mark.parametrize("format", ["int2", "int4", "int16", "uint16", "mxfp8", "nf4"])
+def test_parameters_on_the_device_are_copied_there_and_not_through_the_host(gpu, format):
+    x, (grouping, symmetric) = gpu.asarray(X), blocks_of(format)
+    found = quantize(x, format, **grouping, symmetric=symmetric)
+    expected = found.to_host()
     with mock.patch.object(device, "to_host", side_effect=AssertionError):
-        q = quantize(x, "int4", **BLOCKS, scale=found.scale, zero_point=found.zero_point)
+        q = quantize(x, format, **grouping, scale=found.scale, zero_point=found.zero_point)
     found.scale.fill(0)
-    assert_same_tensor(q.to_host(), quantize(X, "int4", **BLOCKS))
+    assert_same_tensor(q.to_host(), expected)
 
 
 @pytest.mark.parametrize(
@@ -93,13 +126,25 @@ def test_unfit_parameters_on_the_device(gpu, scale, zero_point, options, message
 
 
 @pytest.mark.parametrize("grouping", [{}, {"axis": 0}, {"axis": 1}, {"axis": 1, "block_size": 8}])
-@pytest.mark.parametrize(("format", "method"), [("int8", "minmax"), ("uint4", "mse")])
+@pytest.mark.parametrize(
+    ("format", "method"), [("int8", "minmax"), ("uint4", "mse"), ("float8_e5m2", "mse")]
+)
 @pytest.mark.parametrize("value", [np.nan, -np.nan, np.inf, -1e39])
 def test_a_value_that_is_not_finite_is_named_by_its_index(gpu, grouping, format, method, value):
     x = np.ones((300, 72))
     x[298, 34] = x[299, 0] = value
     with pytest.raises(InvalidValue, match=r"at index \(298, 34\)"):
         quantize(gpu.asarray(x), format, method=method, **grouping)
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4", "nf4"])
+@pytest.mark.parametrize("method", ["minmax", "mse"])
+@pytest.mark.parametrize("value", [-np.nan, np.inf])
+def test_block_formats_name_it_too(gpu, format, method, value):
+    x = np.ones((9, 72), np.float16)
+    x[7, 70] = value
+    with pytest.raises(InvalidValue, match=r"at index \(7, 70\)"):
+        quantize(gpu.asarray(x), format, method=method)
 
 
 def test_out_may_be_strided_unaligned_or_over_the_codes(gpu):

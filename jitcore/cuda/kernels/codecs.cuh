@@ -43,10 +43,13 @@ struct float_codec {
 
     // The code after the highest is what overflow gives in every format: infinity, or else NaN.
     DEVICE u32 encode(float x, float value, float) const {
-        const u32 code = magnitudes().encode(fminf(fabsf(value), format.ceiling));
-        const u32 sign = __float_as_uint(x) & SIGN_BIT ? sign_bit() : 0;
-        if (value != value) return format.nan_code == NO_CODE ? code : format.nan_code | sign;
-        return code == 0 && format.nan_code == sign_bit() ? 0 : code | sign;
+        // Without a NaN, it becomes the highest value. The spare bit tells the two apart.
+        const u32 nan = format.nan_code == NO_CODE ? format.highest_code | 0x100 : format.nan_code;
+        const u32 signless = nan == sign_bit() ? 0 : format.nan_code == NO_CODE ? nan : NO_CODE;
+        const u32 rounded = magnitudes().encode(fminf(fabsf(value), format.ceiling));
+        const u32 code = value == value ? rounded : nan;
+        const u32 sign = __float_as_uint(x) >> (32 - format.bits) & sign_bit();
+        return code | (code == signless ? 0 : sign);
     }
 
     DEVICE float decode(u32 code, float) const {

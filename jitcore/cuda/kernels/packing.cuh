@@ -17,6 +17,7 @@ struct Packing {
     static DEVICE u32 get(Bits word, int i) { return u32(word >> (i * BITS)) & MASK; }
     static DEVICE Bits placed(u32 code, int i) { return Bits(Bits(code & MASK) << (i * BITS)); }
 
+    // Places that the thread does not hold read as anything.
     static DEVICE void read(const u8* codes, const Tile& tile, Bits (&words)[VECTORS]) {
         UNROLLED(v, VECTORS) words[v] = 0;
         if (tile.whole) {
@@ -26,9 +27,17 @@ struct Packing {
             }
             return;
         }
-        UNROLLED(v, VECTORS) UNROLLED(i, WIDTH) {
-            const i64 index = tile.index(v) + i;
-            if (tile.holds(v, i)) words[v] |= placed(codes[byte_of(index)] >> bit_of(index, 8), i);
+        UNROLLED(v, VECTORS) {
+            if (v >= tile.count) break;
+            // The bytes that hold any of its codes, which may be one more than a vector fills.
+            const u8* first = codes + byte_of(tile.index(v));
+            const int lead_in = bit_of(tile.index(v), 8);
+            const int begin = lead_in + tile.begin(v) * BITS, end = lead_in + tile.end(v) * BITS;
+            u64 bytes = 0;
+            UNROLLED(byte, int(sizeof(Bits)) + (WALK == COLUMNS && PER_BYTE > 1)) {
+                if (8 * byte + 8 > begin && 8 * byte < end) bytes |= u64(first[byte]) << 8 * byte;
+            }
+            words[v] = Bits(bytes >> lead_in);
         }
     }
 
@@ -78,8 +87,10 @@ struct Packing<16> {
             }
             return;
         }
-        UNROLLED(v, VECTORS) UNROLLED(i, WIDTH) {
-            if (tile.holds(v, i)) words[v][i / 2] |= u32(source[tile.index(v) + i]) << i % 2 * 16;
+        UNROLLED(v, VECTORS) {
+            if (v >= tile.count) break;
+            const u16* first = source + tile.index(v);
+            UNROLLED(i, WIDTH) if (tile.holds(v, i)) words[v][i / 2] |= u32(first[i]) << i % 2 * 16;
         }
     }
 

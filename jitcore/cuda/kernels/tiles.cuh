@@ -113,9 +113,10 @@ struct Tile {
         } else {
             const i64 column = ((strip << tiling.across) + x) * WIDTH;
             first = (start + place) * tiling.inner + column;
-            stride = tiling.inner << tiling.down;
             first_group = group * tiling.inner + column;
             count = column < tiling.inner ? vectors_within(rows - place, tiling.down) : 0;
+            // Were it the same in every step, its multiples would be kept, and spill from registers.
+            stride = count ? tiling.inner << tiling.down : 0;
             width = last = int(lesser(WIDTH, tiling.inner - column));
             whole = (tiling.inner & (WIDTH - 1)) == 0;
         }
