@@ -16,7 +16,7 @@ from jitcore.formats import Array
 
 _ROWS_AT_ONCE = 64
 _RATIOS = {
-    "int2": np.linspace(1.2, 0.48, 13, dtype=np.float32),
+    "int2": np.linspace(1.18, 0.46, 13, dtype=np.float32),
     "int4": np.linspace(1.16, 0.68, 13, dtype=np.float32),
     "int8": np.linspace(1.0, 0.6, 11, dtype=np.float32),
 }

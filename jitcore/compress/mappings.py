@@ -78,7 +78,7 @@ def _unfit(name: str, values: Array, config: Config) -> str | None:
 def _fitted(scheme: Scheme, rank: int) -> Scheme:
     """A vector is one channel, and a scalar has no axis for blocks."""
     if rank < {"tensor": 0, "block": 1, "channel": 2}[scheme.granularity or "tensor"]:
-        if WEIGHT_FORMATS[scheme.format].fixed_blocks:
+        if WEIGHT_FORMATS[scheme.format].only_blocks:
             raise NotAWeight(f"a scalar, and {scheme.format} needs an axis for its blocks")
         return dataclasses.replace(scheme, granularity="tensor", block_size=None)
     return scheme

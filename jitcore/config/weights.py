@@ -21,9 +21,19 @@ class WeightFormat:
     granularity: str | None = "channel"
     """The default. None for a format that has no scales."""
     block_size: int = DEFAULT_BLOCK_SIZE
+    only_blocks: bool = False
     fixed_blocks: bool = False
+    """Whether the block size is part of the format. Such formats have scales of one byte."""
     integer_matmul: bool = False
     """Whether onnxruntime has a matrix kernel that multiplies by its codes."""
+
+    def takes(self, scaling: str | int) -> bool:
+        """Whether it can have this granularity, or blocks of this size."""
+        if self.granularity is None:
+            return False
+        if isinstance(scaling, str):
+            return scaling == "block" or not self.only_blocks
+        return scaling == self.block_size or not self.fixed_blocks
 
 
 WEIGHT_FORMATS = {
@@ -43,12 +53,12 @@ WEIGHT_FORMATS = {
         WeightFormat("float8_e4m3fnuz", 8, 19),
         WeightFormat("float8_e5m2", 8, 19),
         WeightFormat("float8_e5m2fnuz", 8, 19),
-        WeightFormat("mxfp8", 8, 19, "block", fixed_blocks=True),
+        WeightFormat("mxfp8", 8, 19, "block", only_blocks=True, fixed_blocks=True),
         # ONNX has a float4 type, but onnxruntime can neither cast nor dequantize it.
         WeightFormat("float4_e2m1fn", 4, None, "block"),
-        WeightFormat("mxfp4", 4, None, "block", fixed_blocks=True),
-        WeightFormat("nvfp4", 4, None, "block", 16, fixed_blocks=True),
-        WeightFormat("nf4", 4, None, "block", 64),
+        WeightFormat("mxfp4", 4, None, "block", only_blocks=True, fixed_blocks=True),
+        WeightFormat("nvfp4", 4, None, "block", 16, only_blocks=True, fixed_blocks=True),
+        WeightFormat("nf4", 4, None, "block", 64, only_blocks=True),
     )
 }
 
@@ -69,25 +79,14 @@ def choose_format(what: str, given: object, *also: str) -> str:
 def check_scaling(name: str, granularity: str | None, block_size: int | None, of: str = "") -> None:
     """Refuse a granularity or a block size that the format cannot have."""
     row = WEIGHT_FORMATS[name]
-    given = {"granularity": granularity, "block_size": block_size}
-    if row.granularity is None:
-        cause = "has no scales"
-    elif row.fixed_blocks:
-        cause = f"always has blocks of {row.block_size}"
-        fixed = {"granularity": "block", "block_size": row.block_size}
-        given = {key: value for key, value in given.items() if value != fixed[key]}
-    else:
-        return
-    for key, value in given.items():
-        if value is not None:
-            free = [
-                other.name
-                for other in WEIGHT_FORMATS.values()
-                if other.granularity and not other.fixed_blocks
-            ]
+    for key, value in {"granularity": granularity, "block_size": block_size}.items():
+        if value is not None and not row.takes(value):
+            size = f" of {row.block_size}" if row.fixed_blocks else ""
+            cause = f"always has blocks{size}" if row.granularity else "has no scales"
+            fit = [other.name for other in WEIGHT_FORMATS.values() if other.takes(value)]
             raise InvalidValue(
                 f"{name} {cause}, so {key}={value!r}{of} does not apply. Leave it out, or choose "
-                f"from: {', '.join(free)}."
+                f"from: {', '.join(fit)}."
             )
 
 
