@@ -9,6 +9,7 @@ import numpy as np
 from jitcore.arrays import as_array
 from jitcore.errors import InvalidType, InvalidValue
 from jitcore.formats import FORMATS, Array, Format, layout_of, scaling
+from jitcore.formats.table import SCALE_TYPES
 
 _SCAN_ELEMENTS = 1 << 16
 
@@ -161,6 +162,11 @@ def _check_zero_point(value: Any, format: Format) -> Array:
     return zeros
 
 
+def _holds_integers(array: Array) -> bool:
+    """ml_dtypes' integers have no kind of their own, but only integers cast safely to int64."""
+    return array.dtype.kind in "iu" or (array.dtype != bool and np.can_cast(array.dtype, np.int64))
+
+
 def _real_numbers(value: Any, name: str) -> Array:
     given = as_array(value, name)
     if given.dtype == bool or not np.can_cast(given.dtype, np.float64, "same_kind"):
@@ -183,7 +189,7 @@ def _small_floats(given: Array, dtype: np.dtype[Any], bits: int, name: str) -> A
             raw = given.view(np.uint8)
             require(raw < 2**bits, raw, name, f"the {bits} bits of one {dtype.name}, unpacked")
         return given.view(dtype)
-    if given.size and np.can_cast(given.dtype, np.int64):  # which could mean values, or bits
+    if given.size and _holds_integers(given):  # which could mean values, or bits
         raise InvalidType(
             f"{name} must hold {dtype.name} values as floats, or their bits as uint8; got dtype "
             f"{given.dtype}"
@@ -192,7 +198,8 @@ def _small_floats(given: Array, dtype: np.dtype[Any], bits: int, name: str) -> A
         wide = _real_numbers(given, name).astype(np.float64)
         narrow = wide.astype(dtype)
         same = (narrow.astype(np.float64) == wide) | (np.isnan(narrow) & np.isnan(wide))
-    require(same, given, name, f"a value that {dtype.name} holds exactly")
+    kind = "a power of two" if dtype == SCALE_TYPES["e8m0"] else "a value"
+    require(same, given, name, f"{kind} that {dtype.name} holds exactly")
     return narrow
 
 
@@ -205,9 +212,7 @@ def check_codes(value: Any, format: Format, name: str) -> Array:
         return codes
     if not codes.size:
         return np.empty(codes.shape, format.dtype)
-    if codes.dtype.kind not in "iu" and (
-        codes.dtype == bool or not np.can_cast(codes.dtype, np.int64)
-    ):
+    if not _holds_integers(codes):
         raise InvalidType(
             f"{name} must hold integers for format {format.name}, got dtype {codes.dtype}"
         )
