@@ -121,6 +121,26 @@ def check_parameters(
     return Parameters(scales, kept, axis, block_size)
 
 
+def plain_parameters(
+    format: Format, scale: Any, zero_point: Any, axis: Any, block_size: Any
+) -> Parameters | None:
+    """One positive scale and zero point that are plainly fit, or None to have them checked.
+
+    Checks on arrays take longer than quantizing a small tensor does.
+    """
+    if axis is not None or block_size is not None or type(scale) not in (float, np.float32):
+        return None
+    if not 2.0**-126 <= scale <= 2.0**127:
+        return None
+    zeros = None
+    if zero_point is not None:
+        is_integer = format.codec == "integer" and type(zero_point) in (int, format.dtype.type)
+        if not is_integer or not format.lowest <= int(zero_point) <= format.highest:
+            return None
+        zeros = np.array(int(zero_point), format.dtype)
+    return Parameters(np.array(scale, np.float32), zeros, None, None)
+
+
 def check_tensor_scale(value: Any, format: Format) -> np.float32 | None:
     if not format.has_tensor_scale:
         if value is not None:

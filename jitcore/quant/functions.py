@@ -135,8 +135,11 @@ def _with_given(
     method: str,
     saturate: bool,
 ) -> QuantizedTensor:
-    parameters = checks.check_parameters(values.shape, format, *given)
-    _check_given(parameters, format, symmetric, method)
+    plain = method == "minmax" and not symmetric
+    parameters = checks.plain_parameters(format, *given) if plain else None
+    if parameters is None:
+        parameters = checks.check_parameters(values.shape, format, *given)
+        _check_given(parameters, format, symmetric, method)
     data = allocate(format.packed_bytes(values.size), np.uint8)
     if values.size:
         zero_point = _for_encoding(parameters, format, given[1]).zero_point

@@ -41,6 +41,12 @@ def test_one_given_scale_is_for_the_whole_tensor_as_in_onnx():
     assert_same_tensor(quantize(X, axis=1, scale=[0.1]), quantize(X, scale=0.1))
 
 
+@pytest.mark.parametrize(("format", "zero_point"), [("int4", -3), ("uint8", np.uint8(200))])
+def test_a_number_is_as_good_as_an_array_of_it(format, zero_point):
+    arrays = quantize(X, format, scale=np.array(0.1), zero_point=np.array(zero_point))
+    assert_same_tensor(quantize(X, format, scale=0.1, zero_point=zero_point), arrays)
+
+
 def test_given_parameters_are_copied():
     scale = np.ones(4, np.float32)
     q = quantize(X, axis=0, scale=scale)
@@ -133,16 +139,20 @@ def test_float64_beyond_float32_is_named():
         ({"zero_point": 1}, InvalidValue, "without scale"),
         ({"scale": 0}, InvalidValue, "scale is 0.0; it must be positive"),
         ({"scale": [1, -1, 1, 1], "axis": 0}, InvalidValue, "-1.0 at index 1"),
+        ({"scale": 1e-46}, InvalidValue, "scale is 0.0; it must be positive"),
+        ({"scale": float("nan")}, InvalidValue, "finite float32"),
+        ({"scale": 1.0, "zero_point": -129}, InvalidValue, "from -128 to 127"),
+        ({"scale": 1.0, "zero_point": True}, InvalidType, "must hold integers"),
         ({"scale": 1e39}, InvalidValue, "finite float32"),
         ({"scale": "1"}, InvalidType, "real numbers"),
         ({"scale": np.ones(4)}, InvalidValue, "pass axis="),
         ({"scale": np.ones(4), "axis": 1}, InvalidValue, r"needs \(6,\)"),
         ({"scale": 1, "axis": 1, "block_size": 4}, InvalidValue, r"needs \(4, 2\)"),
-        ({"scale": 1, "method": "mse"}, InvalidValue, "scale was given"),
+        ({"scale": 1.0, "method": "mse"}, InvalidValue, "scale was given"),
         ({"scale": 1, "zero_point": 128}, InvalidValue, "from -128 to 127"),
         ({"scale": 1, "zero_point": 0.5}, InvalidType, "must hold integers"),
         ({"scale": 1, "zero_point": [0, 0]}, InvalidValue, r"zero_point has shape \(2,\)"),
-        ({"scale": 1, "zero_point": 1, "symmetric": True}, InvalidValue, "0 for symmetric int8"),
+        ({"scale": 1.0, "zero_point": 1, "symmetric": True}, InvalidValue, "0 for symmetric int8"),
         ({"saturate": None}, InvalidType, "saturate must be True or False"),
         ({"saturate": False}, InvalidValue, "int8 always saturates"),
         ({"format": "mxfp8", "saturate": False}, InvalidValue, "mxfp8 always saturates"),
