@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from bench import device_kernels
+from bench import device_kernels, format_kernels
 from bench.harness import (
     READ_ONCE,
     Call,
@@ -28,7 +28,7 @@ from jitcore.formats import FORMATS, Array, unpack
 from jitcore.quant import QuantizedTensor, dequantize, quantize
 
 SHAPES = {"4 KB": (8, 128), "4 MB": (1024, 1024), "256 MB": (16384, 4096)}
-LARGE = "256 MB"
+CACHED, LARGE = "4 MB", "256 MB"
 SCALE = np.float32(0.05)
 ORT, TORCH, NUMPY = "onnxruntime", "torch", "astype plus abs and max"
 Contenders = list[Contender]
@@ -56,14 +56,17 @@ def rows() -> Iterator[Row]:
         for name, (contenders, goals) in work.items():
             measure = functools.partial(_measure, contenders, label, goals)
             yield Row(f"{name}, {label}", measure)
+    yield from format_kernels.rows()
     yield from device_kernels.rows()
 
 
 def _measure(contenders: Callable[[Array], Contenders], label: str, goals: list[Goal]) -> Result:
     warnings.filterwarnings("ignore", "torch.quantize_per_tensor.* deprecated")
     x = np.random.default_rng(0).standard_normal(SHAPES[label], np.float32)
-    held_to = goals if label == LARGE else []
-    return race([*contenders(x), read_once(x)], nbytes=x.nbytes, goals=held_to)
+    racing = contenders(x)
+    level = [faster(each.name, 1) for each in racing if each.name in (ORT, TORCH)]
+    held_to = {LARGE: goals, CACHED: level}.get(label, [])
+    return race([*racing, read_once(x)], nbytes=x.nbytes, goals=held_to)
 
 
 def small_call() -> Result:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from jitcore.cpu.simd import F32, I32, Value
+from jitcore.cpu.simd import F32, I16, I32, Value
 from jitcore.formats import Format
 
 _SIGN, _MAGNITUDE, _EXPONENT = -(1 << 31), 0x7FFFFFFF, 0x7F800000
@@ -61,17 +61,19 @@ class FloatCodec:
         self._dropped = 23 - format.mantissa_bits
         self._smallest_normal = 2.0 ** (1 - format.bias)
 
-    def _rounder(self, magnitude: Value) -> Value:
-        """The power of two at which float32s are as far apart as the codes around `magnitude`."""
-        binade = magnitude.at_least(self._smallest_normal).view(I32) & _EXPONENT
-        return (binade + (self._dropped << 23)).view(F32)
+    def _binade(self, magnitude: Value) -> Value:
+        return magnitude.at_least(self._smallest_normal).view(I32) & _EXPONENT
 
     def _unsigned_code(self, magnitude: Value) -> Value:
-        """The sum's low bits count steps from 0, and the rounder's exponent counts binades."""
-        rounder = self._rounder(magnitude)
-        first_binade = (128 - self._format.bias + self._dropped) << self._format.mantissa_bits
-        binades = (rounder.view(I32) >> self._dropped) - first_binade
-        return (magnitude + rounder).view(I32) + binades
+        """Add the power of two at which float32s are as far apart as the codes of this binade.
+
+        The sum's low bits count steps from 0. The exponent counts binades, and a few more steps
+        in the addend, an even number, take off its bias.
+        """
+        unbias = ((self._format.bias - 128) << self._format.mantissa_bits) & 0xFF
+        binade = self._binade(magnitude)
+        rounder = (binade + ((self._dropped << 23) + unbias)).view(F32)
+        return (magnitude + rounder).view(I32) + (binade >> self._dropped)
 
     def _sign_bit(self, signed: Value, magnitude: Value) -> Value:
         sign = (signed.view(I32) >> (32 - self._format.bits)) & self._sign
@@ -84,7 +86,9 @@ class FloatCodec:
         format = self._format
         if format.nan_code is None:
             value = x / scale + zero
-            return self._encode_number(value.equals(value).where(value, format.highest))
+            value = value.equals(value).where(value, format.highest)
+            magnitude = _magnitude(value).at_most(format.highest)
+            return self._unsigned_code(magnitude) | self._sign_bit(value, magnitude)
         # The code after the highest is the one for overflow: infinity, or else NaN.
         top_step = 2.0 ** (format.highest_exponent - format.mantissa_bits)
         magnitude = _magnitude(x) / scale
@@ -92,11 +96,24 @@ class FloatCodec:
         return x.equals(x).where(code, format.nan_code) | self._sign_bit(x, magnitude)
 
     def encode_fitted(self, x: Value, scale: Value) -> Value:
-        return self._encode_number(x / scale)
+        magnitude = _magnitude(x) / scale
+        if self._format.bits == 4:
+            code = self._least_of_binades(magnitude)
+        else:
+            code = self._unsigned_code(magnitude.at_most(self._format.highest))
+        return code | self._sign_bit(x, magnitude)
 
-    def _encode_number(self, value: Value) -> Value:
-        magnitude = _magnitude(value).at_most(self._format.highest)
-        return self._unsigned_code(magnitude) | self._sign_bit(value, magnitude)
+    def _least_of_binades(self, magnitude: Value) -> Value:
+        """`_unsigned_code` with less latency, for a few binades and fewer than 2**15 steps.
+
+        Extend each binade's even steps both ways: every magnitude counts least in its own.
+        """
+        format, per_binade = self._format, 1 << self._format.mantissa_bits
+        least = magnitude.constant(I32, self._sign - 1).view(I16)
+        for binade in range(format.highest_exponent + format.bias):
+            step = self._smallest_normal * 2**binade / per_binade
+            least = (magnitude + step * (2**23 + binade * per_binade)).view(I16).at_most(least)
+        return least.view(I32)
 
     def decode_finite(self, code: Value) -> Value:
         rebias = (127 - self._format.bias) << 23
@@ -117,7 +134,7 @@ class FloatCodec:
 
     def nearest(self, value: Value, zero: Value) -> Value:
         magnitude = _magnitude(value).at_most(self._format.highest)
-        rounder = self._rounder(magnitude)
+        rounder = (self._binade(magnitude) + (self._dropped << 23)).view(F32)
         return ((magnitude + rounder - rounder).view(I32) | (value.view(I32) & _SIGN)).view(F32)
 
 

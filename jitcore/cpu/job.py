@@ -5,7 +5,8 @@ from typing import Any
 
 # Working memory, an entry for each group from `first_group` on, with its size in bytes.
 RANGE_SCRATCH = {"high": 4, "low": 4}
-SEARCH_SCRATCH = {"error": 8, "best": 8, "base": 4, "unit": 4, "ratio": 4, "trial": 4}
+BYTE_SCALE_SCRATCH = RANGE_SCRATCH | {"trial": 4}
+SEARCH_SCRATCH = BYTE_SCALE_SCRATCH | {"error": 8, "best": 8, "base": 4, "unit": 4, "ratio": 4}
 
 FULL_PACE = 4
 
@@ -24,7 +25,6 @@ _LATER_FIELDS = (
     # The stages to run, and how many slabs go through all of them at a time.
     *("program", "stages", "tile"),
     "group_size",
-    *RANGE_SCRATCH,
     *SEARCH_SCRATCH,
 )
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jitcore.cpu import programs, team
-from jitcore.cpu.job import RANGE_SCRATCH, SEARCH_SCRATCH, Job, Stage
+from jitcore.cpu.job import Job, Stage
 from jitcore.cpu.native import Kernel, kernel
 from jitcore.cpu.programs import Program, Total
 from jitcore.cpu.threads import get_num_threads
@@ -18,7 +18,7 @@ from jitcore.formats import FLOAT_TYPES, Array, Format, Layout, layout_of
 from jitcore.formats.scaling import fit_tensor_scale
 from jitcore.formats.search import offsets
 
-ELEMENTS_PER_THREAD = 1 << 17  # less work than this does not pay for waking a thread
+ELEMENTS_PER_THREAD = 1 << 18  # less work than this does not pay for waking a thread
 ELEMENTS_PER_PIECE = 1 << 25  # at most, so that an interrupt is noticed soon
 TILE_ELEMENTS = 1 << 11
 STREAMING_BYTES = 1 << 24  # an output this large would only push its input out of the cache
@@ -65,7 +65,6 @@ def fit_and_encode(
             return False
         buffers.tensor_scale[...] = fit_tensor_scale(largest, format)
     program = programs.fitting(dtype, layout.inner > 1, format.name, streaming, symmetric, search)
-    scratch = SEARCH_SCRATCH | RANGE_SCRATCH if search else RANGE_SCRATCH
     size = buffers.values.size
     work = size * (len(offsets(format)) if search else 1)
     slabs, cut = layout.slabs, _slab_cut(layout, format)
@@ -74,20 +73,20 @@ def fit_and_encode(
     if layout.period == slabs and threads >= sharing:
         tile = min(max(1, TILE_ELEMENTS // (layout.block * layout.inner)), slabs)
         seats = _Seats(buffers, layout, program, threads, tile)
-        seats.reserve(scratch, tile * layout.inner, threads)
+        seats.reserve(tile * layout.inner, threads)
         return seats.run(threads, slabs, cut, work)
 
     # Groups too large to cache, or spread over the tensor: threads share each sweep and keep
     # totals of their own, which together must stay small beside the input.
     seats = _Seats(buffers, layout, program, sharing)
-    seats.reserve(scratch, layout.groups, min(sharing, max(1, layout.group_size // 64)))
+    seats.reserve(layout.groups, min(sharing, max(1, layout.group_size // 64)))
     return seats.run_by_stages()
 
 
 def _largest_magnitude(buffers: Buffers, dtype: str) -> float:
     whole, threads = layout_of(buffers.values.shape, None, None), threads_for(buffers.values.size)
     seats = _Seats(buffers, whole, programs.measuring(dtype), threads)
-    seats.reserve(RANGE_SCRATCH, 1, threads)
+    seats.reserve(1, threads)
     seats.run_by_stages()
     return float(seats.totals(programs.HIGH)[0].view(np.float32)[0])
 
@@ -122,9 +121,10 @@ class _Seats:
         self._memory = _jobs_type(count)(*[job] * count)
         self.jobs: list[Job] = self._memory[:]
 
-    def reserve(self, arrays: dict[str, int], groups: int, seats: int) -> None:
+    def reserve(self, groups: int, seats: int) -> None:
         """Give the first seats zeroed scratch arrays, padded so that they share no cache line."""
         self._groups, self._counting, padded = groups, seats, (groups + 31) & -16
+        arrays = self._program.scratch
         self._pitch = padded * sum(arrays.values())
         self._scratch = np.zeros(seats * self._pitch + 64, np.uint8)
         self._base, group_size = address_of(self._scratch), self._layout.group_size
@@ -173,7 +173,7 @@ def share(
     """
     if threads == 1:
         return drive.call(jobs, 0, count) == 0
-    least = count * ELEMENTS_PER_THREAD // (8 * work) + 1
+    least = count * ELEMENTS_PER_THREAD // (16 * work) + 1
     per_round = (count * ELEMENTS_PER_PIECE // (work * cut) + 1) * cut * threads
     for start in range(0, count, per_round):
         span = range(start, min(start + per_round, count), cut)

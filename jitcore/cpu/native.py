@@ -9,13 +9,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from jitcore.cpu import cache as disk
 
 # The one signature of every kernel: (job, start, stop) -> status. ctypes releases the GIL.
 _PROTOTYPE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 _CODE_SETTINGS = ("NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES", "NUMBA_ENABLE_AVX", "NUMBA_OPT")
+
+Option: TypeAlias = str | int | None
 
 
 class Kernel(NamedTuple):
@@ -24,7 +26,7 @@ class Kernel(NamedTuple):
     owner: object  # keeps the code mapped
 
 
-_kernels: dict[tuple[str | bool, ...], Kernel] = {}
+_kernels: dict[tuple[Option, ...], Kernel] = {}
 _lock = threading.RLock()
 if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in the middle of a change
     os.register_at_fork(
@@ -32,7 +34,7 @@ if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in the midd
     )
 
 
-def kernel(builder: str, *options: str | bool) -> Kernel:
+def kernel(builder: str, *options: Option) -> Kernel:
     """The kernel that `builder`, "module.function" in this package, returns for `options`."""
     key = (builder, *options)
     if key not in _kernels:
@@ -42,7 +44,7 @@ def kernel(builder: str, *options: str | bool) -> Kernel:
     return _kernels[key]
 
 
-def _load_or_compile(builder: str, options: tuple[str | bool, ...]) -> Kernel:
+def _load_or_compile(builder: str, options: tuple[Option, ...]) -> Kernel:
     name = "-".join(map(str, (builder, *options)))
     if (payload := disk.read(name, _target())) is not None:
         symbol, _, cached = payload.partition(b"\0")

@@ -2,7 +2,7 @@
 
 from llvmlite import ir
 
-from jitcore.cpu.simd import I8, I32, I64, LANES, Pointer, Value
+from jitcore.cpu.simd import I8, I16, I32, I64, LANES, Pointer, Value
 
 
 class PackedCodes:
@@ -27,7 +27,7 @@ class PackedCodes:
         width = 8
         while width > self._bits:  # each byte becomes two, holding its low and its high half
             width //= 2
-            pairs = packed.to(ir.IntType(16))
+            pairs = packed.to(I16)
             packed = ((pairs | (pairs << (8 - width))) & (0x0101 * (2**width - 1))).view(I8)
         return packed.to(I32)
 
@@ -38,10 +38,10 @@ class PackedCodes:
             return
         if count is not None:
             codes = count.first_lanes(LANES).where(codes, 0)
-        packed, width = (codes & (2**self._bits - 1)).to(I8), self._bits
-        while width < 8:  # each two bytes become one
-            pairs = packed.view(ir.IntType(16))
-            packed, width = (pairs | (pairs >> (8 - width))).to(I8), 2 * width
+        packed, width = _pair_up(codes & (2**self._bits - 1), self._bits), 2 * self._bits
+        if width < 8:  # each two bytes become one
+            pairs = packed.view(I16)
+            packed = (pairs | (pairs >> (8 - width))).to(I8)
         pointer, skipped, byte_count = self._locate(index, count)
         if count is not None:
             earlier = pointer.scalar().view(I8).to(self._word) & ((skipped.like(1) << skipped) - 1)
@@ -55,3 +55,11 @@ class PackedCodes:
         byte_count = None if count is None else (skipped + count * self._bits + 7) >> 3
         pointer = Pointer(self._address, I8, index >> (per_byte.bit_length() - 1))
         return pointer, skipped.view(I64).to(self._word), byte_count
+
+
+def _pair_up(codes: Value, bits: int) -> Value:
+    """A byte for each two codes. They are narrowed in the order that AVX2 does it fastest."""
+    order = [0, 1, 2, 3, 8, 9, 10, 11, 4, 5, 6, 7, 12, 13, 14, 15]
+    pairs = codes.shuffle(codes, order).to(I16).view(I32)
+    joined = (pairs | (pairs >> (16 - bits))).view(I8)
+    return joined.shuffle(joined, [0, 4, 16, 20, 8, 12, 24, 28])

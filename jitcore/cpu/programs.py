@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jitcore.cpu.job import FULL_PACE, Stage
-from jitcore.cpu.native import kernel
+from jitcore.cpu.job import BYTE_SCALE_SCRATCH, FULL_PACE, RANGE_SCRATCH, SEARCH_SCRATCH, Stage
+from jitcore.cpu.native import Option, kernel
 from jitcore.formats import FORMATS
 from jitcore.formats.search import offsets, resolution
 
@@ -27,7 +27,7 @@ ERROR = Total("error", np.dtype(np.int64), np.add)
 
 class Step(NamedTuple):
     builder: str
-    options: tuple[str | bool, ...] = ()
+    options: tuple[Option, ...] = ()
     offset: float = 0
     pace: int = 0
     totals: tuple[Total, ...] = ()
@@ -38,8 +38,8 @@ class Step(NamedTuple):
 
 
 class Program:
-    def __init__(self, *steps: Step) -> None:
-        self.steps = steps
+    def __init__(self, *steps: Step, scratch: dict[str, int] | None = None) -> None:
+        self.steps, self.scratch = steps, scratch or {}
         self._stages = (Stage * len(steps))(
             *(
                 Stage(kernel(s.builder, *s.options).address, s.over_elements, s.offset, s.pace)
@@ -63,7 +63,7 @@ def decoding(dtype: str, columns: bool, format: str, streaming: bool) -> Program
 @cache
 def measuring(dtype: str) -> Program:
     """Finds largest magnitudes, and leaves them in the scratch array."""
-    return Program(_extremes(dtype, columns=False, symmetric=True))
+    return Program(_extremes(dtype, columns=False, symmetric=True), scratch=RANGE_SCRATCH)
 
 
 @cache
@@ -71,11 +71,12 @@ def fitting(
     dtype: str, columns: bool, format: str, streaming: bool, symmetric: bool, search: bool
 ) -> Program:
     row = FORMATS[format]
-    steps = [_extremes(dtype, columns, symmetric)]
     if row.scaling == "float32":
-        steps.append(Step("scales.fit", (format, symmetric)))
+        steps = [_extremes(dtype, columns, symmetric), Step("scales.fit", (format, symmetric))]
+        scratch = RANGE_SCRATCH
     else:
-        steps.append(Step("scales.fit_bytes", (format,)))
+        extremes = _extremes(dtype, columns, symmetric, None if columns else row.block_size)
+        steps, scratch = [extremes, Step("scales.fit_bytes", (format,))], BYTE_SCALE_SCRATCH
     if search:
         errors = Step("sweeps.errors", (dtype, columns, format), totals=(ERROR,))
         scaling = (row.scaling,)
@@ -85,9 +86,9 @@ def fitting(
             steps.append(Step("search.judge", scaling, offset))
     mode = "fitted" if symmetric and row.signed and not search else "saturate"
     encode = Step("sweeps.encode", (dtype, columns, format, streaming, mode), pace=FULL_PACE - 1)
-    return Program(*steps, encode)
+    return Program(*steps, encode, scratch=SEARCH_SCRATCH if search else scratch)
 
 
-def _extremes(dtype: str, columns: bool, symmetric: bool) -> Step:
+def _extremes(dtype: str, columns: bool, symmetric: bool, block: int | None = None) -> Step:
     totals = (HIGH,) if symmetric else (HIGH, LOW)
-    return Step("sweeps.extremes", (dtype, columns, symmetric), pace=1, totals=totals)
+    return Step("sweeps.extremes", (dtype, columns, symmetric, block), pace=1, totals=totals)

@@ -82,22 +82,27 @@ def fit(format_name: str, symmetric: bool) -> KernelSource:
 
 
 def fit_bytes(format_name: str) -> KernelSource:
-    """Turn largest magnitudes into scales that are stored in a byte, or return NOT_FINITE."""
+    """Turn largest magnitudes into scales that are stored in a byte, or return NOT_FINITE.
+
+    What they are worth in float32 is left in `trial`, so that the encoder need not widen them.
+    """
     format = FORMATS[format_name]
     powers_of_two, highest_exponent = format.scaling == "e8m0", format.highest_exponent
-    highest, store = float32(format.highest), STORAGE["e4m3"].store
+    highest, (_, _, store, load) = float32(format.highest), STORAGE[format.scaling]
 
     def kernel(job: Any, start: int, stop: int) -> int:
         high, scales = array_at(job.high, int32), array_at(job.scale + start, uint8)
+        trial = array_at(job.trial, float32)
         tensor_scale, finite = reinterpret(int32(job.tensor_scale), float32), True
         for i in range(stop - start):
             bits, high[i] = high[i], 0
             finite &= bits < _INFINITY_BITS
             if powers_of_two:
                 exponent = int32((bits >> 23) - highest_exponent)
-                scales[i] = exponent if exponent > 0 else 0
+                code = uint8(exponent if exponent > 0 else 0)
             else:
-                scales[i] = store(reinterpret(bits, float32) / highest / tensor_scale)
+                code = store(reinterpret(bits, float32) / highest / tensor_scale)
+            scales[i], trial[i] = code, load(code) * tensor_scale
         return 0 if finite else NOT_FINITE
 
     return kernel

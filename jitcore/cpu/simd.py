@@ -4,7 +4,7 @@ Numba's own vectorizer gives up on packed nibbles, short rows and streaming stor
 have a fixed width, which LLVM splits to fit any CPU, and every operation is exact IEEE.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from llvmlite import ir
@@ -104,9 +104,13 @@ class Value:
         return self.wrap(self.builder.bitcast(self.ir, ir.VectorType(element, lanes)))
 
     def splat(self, lanes: int = LANES) -> "Value":
-        single = self.view(self.element).ir
-        first = ir.VectorType(I32, lanes)(None)
-        return self.wrap(self.builder.shuffle_vector(single, single, first))
+        single = self.view(self.element)
+        return single.shuffle(single, [0] * lanes)
+
+    def shuffle(self, other: "Value", indices: Sequence[int]) -> "Value":
+        """Lanes picked from those of this vector followed by those of `other`."""
+        picks = ir.VectorType(I32, len(indices))(list(indices))
+        return self.wrap(self.builder.shuffle_vector(self.ir, other.ir, picks))
 
     def reduce(self, operation: str) -> "Value":
         """Combine integer lanes by "add", "smax" or "umax"."""

@@ -1,35 +1,33 @@
 """Kernels over a range of elements. Each is an operation on vectors, in a walk over the layout."""
 
-from typing import Any
-
 from llvmlite import ir
 
 from jitcore.cpu.codecs import CODECS, FloatCodec
 from jitcore.cpu.compiler import KernelSource
 from jitcore.cpu.floats import FLOATS
-from jitcore.cpu.intrinsics import divide
 from jitcore.cpu.job import FULL_PACE
 from jitcore.cpu.packing import PackedCodes
-from jitcore.cpu.simd import F32, I8, I32, I64, LANES, Pointer, Value
-from jitcore.cpu.spans import Groups, Operation, Step, span_loop
+from jitcore.cpu.simd import F32, I8, I32, I64, Pointer, Value
+from jitcore.cpu.spans import SIDE_BY_SIDE, Groups, Operation, Step, block_maxima, unrolled
+from jitcore.cpu.walks import FixedBlocks, walk
 from jitcore.formats import FORMATS, Format
 
 
-def extremes(dtype: str, columns: bool, symmetric: bool) -> KernelSource:
+def extremes(dtype: str, columns: bool, symmetric: bool, block: int | None) -> KernelSource:
     """Find each group's range, as the signed and the unsigned maximum of the floats' bits.
 
     The first is the highest positive value and the second the lowest negative one; NaN wins both.
-    A symmetric range needs only the first, taken over magnitudes.
+    A symmetric range needs only the first, taken over magnitudes. `block` is the only block size
+    of the format, if it has one.
     """
+
+    def read_magnitudes(groups: Groups, index: Value, count: Value | None = None) -> Value:
+        _prefetch(groups, dtype, index)
+        return _read(groups, dtype, index, count).view(I32) & 0x7FFFFFFF
 
     def magnitudes(groups: Groups) -> Step:
         high = groups.total("high", I32, "smax")
-
-        def step(index: Value, count: Value | None) -> None:
-            _prefetch(groups, dtype, index)
-            high(_read(groups, dtype, index, count).view(I32) & 0x7FFFFFFF)
-
-        return step
+        return lambda index, count: high(read_magnitudes(groups, index, count))
 
     def both_ends(groups: Groups) -> Step:
         high, low = groups.total("high", I32, "smax"), groups.total("low", I32, "umax")
@@ -42,7 +40,10 @@ def extremes(dtype: str, columns: bool, symmetric: bool) -> KernelSource:
 
         return step
 
-    return _walk(magnitudes if symmetric else both_ends, columns)
+    fixed = (
+        FixedBlocks(block_maxima(read_magnitudes, block), block, SIDE_BY_SIDE) if block else None
+    )
+    return walk(magnitudes if symmetric else both_ends, columns, fixed=fixed)
 
 
 def errors(dtype: str, columns: bool, format_name: str) -> KernelSource:
@@ -61,7 +62,7 @@ def errors(dtype: str, columns: bool, format_name: str) -> KernelSource:
 
         return step
 
-    return _walk(operation, columns)
+    return walk(operation, columns)
 
 
 def encode(dtype: str, columns: bool, format_name: str, streaming: bool, mode: str) -> KernelSource:
@@ -70,7 +71,9 @@ def encode(dtype: str, columns: bool, format_name: str, streaming: bool, mode: s
     codec = CODECS[format.codec](format)
 
     def operation(groups: Groups) -> Step:
-        scale, zero = _scale(groups, format), _zero_point(groups, format)
+        widened = mode == "fitted" and format.scaling != "float32"  # by `scales.fit_bytes`
+        scale = groups.scratch("trial", F32) if widened else _scale(groups, format)
+        zero = _zero_point(groups, format)
         codes = PackedCodes(groups.field("codes"), format.bits)
 
         def step(index: Value, count: Value | None) -> None:
@@ -84,7 +87,7 @@ def encode(dtype: str, columns: bool, format_name: str, streaming: bool, mode: s
 
         return step
 
-    return _walk(operation, columns, format.codes_per_byte)
+    return _walk_codes(operation, columns, format)
 
 
 def decode(dtype: str, columns: bool, format_name: str, streaming: bool) -> KernelSource:
@@ -101,7 +104,7 @@ def decode(dtype: str, columns: bool, format_name: str, streaming: bool) -> Kern
 
         return step
 
-    return _walk(operation, columns, format.codes_per_byte)
+    return _walk_codes(operation, columns, format)
 
 
 def _read(groups: Groups, dtype: str, index: Value, count: Value | None) -> Value:
@@ -119,62 +122,26 @@ def _scale(groups: Groups, format: Format) -> Value:
     """The twin of `scaling.widen`."""
     if format.scaling == "float32":
         return groups.parameter("scale", F32)
-    code = groups.parameter("scale", I8).to(I32)
-    if format.scaling == "e8m0":
-        return (code << 23).at_least(1 << 22).view(F32)  # code 0 is a subnormal
-    stored = FloatCodec(FORMATS[format.scale_dtype.name]).decode_finite(code)
-    return stored * groups.field("tensor_scale").to(I32).splat().view(F32)
+
+    def widen(stored: Value) -> Value:
+        code = stored.to(I32)
+        if format.scaling == "e8m0":
+            return (code << 23).at_least(1 << 22).view(F32)  # code 0 is a subnormal
+        tensor_scale = groups.field("tensor_scale").to(I32).splat(code.lanes or 1).view(F32)
+        return FloatCodec(FORMATS[format.scale_dtype.name]).decode_finite(code) * tensor_scale
+
+    return groups.parameter("scale", I8, widen)
 
 
 def _zero_point(groups: Groups, format: Format) -> Value:
     def read(stored: Value) -> Value:
         code = stored.to(I32) & (2**format.bits - 1)
-        return CODECS[format.codec](format).decode(code, code.constant(F32, 0))
+        return CODECS[format.codec](format).decode(code, code.constant(F32, 0, code.lanes))
 
     return groups.optional_parameter("zero", ir.IntType(8 * format.dtype.itemsize), read)
 
 
-def _walk(operation: Operation, columns: bool, codes_per_byte: int = 1) -> KernelSource:
-    """The kernel for layouts whose `inner` is above 1 (`columns`), or else for the others."""
-    span = span_loop(operation, not columns, codes_per_byte)
-    whole_span = span_loop(operation, not columns, codes_per_byte, whole_vectors=True)
-
-    def walk_runs(job: Any, start: int, stop: int) -> int:
-        length, block, period = job.length, job.block, job.period
-        row, along = divide(start, length)
-        cut, into_block = divide(along, block)
-        group = divide(row * job.blocks + cut, period)[1]
-        row_end, block_end = start - along + length, start - into_block + block
-        if into_block == 0 and block % LANES == 0 and divide(length, block)[1] == 0:
-            # Equal blocks of whole vectors: for short ones, the bookkeeping below is half the cost.
-            while block_end <= stop:
-                whole_span(job, start, block_end, group)
-                group = 0 if group + 1 == period else group + 1
-                start, block_end = block_end, block_end + block
-            row_end = block_end
-        while start < stop:
-            end = min(block_end, min(row_end, stop))
-            span(job, start, end, group)
-            if end == row_end:
-                row_end += length
-            group = 0 if group + 1 == period else group + 1
-            start, block_end = end, end + block
-        return 0
-
-    def walk_columns(job: Any, start: int, stop: int) -> int:
-        length, block, inner = job.length, job.block, job.inner
-        row, column = divide(start, inner)
-        outer, along = divide(row, length)
-        cut, into_block = divide(along, block)
-        group = (outer * job.blocks + cut) * inner
-        while start < stop:
-            end = min(start - column + inner, stop)
-            span(job, start, end, group + column)
-            start, column, along, into_block = end, 0, along + 1, into_block + 1
-            if along == length or into_block == block:
-                group, into_block = group + inner, 0
-            if along == length:
-                along = 0
-        return 0
-
-    return walk_columns if columns else walk_runs
+def _walk_codes(operation: Operation, columns: bool, format: Format) -> KernelSource:
+    block = None if format.scaling == "float32" else format.block_size
+    fixed = FixedBlocks(unrolled(operation, block), block, 1) if block else None
+    return walk(operation, columns, format.codes_per_byte, fixed)

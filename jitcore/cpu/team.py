@@ -17,7 +17,7 @@ from jitcore.cpu.native import kernel
 
 # A mailbox holds one of these, or the address of a batch on offer, or that address plus TAKEN.
 WATCHING, ASLEEP, TAKEN = 0, 2, 1
-LOOKS_BEFORE_SLEEP = 400  # each yields the CPU; on an idle one, about 0.2 ms in all
+LOOKS_BEFORE_SLEEP = 200  # each yields the CPU, which takes about a microsecond
 
 
 class Worker(ctypes.Structure):

@@ -2,6 +2,7 @@ import ctypes
 import mmap
 import platform
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,31 +11,64 @@ from hypothesis import strategies as st
 
 from jitcore.cpu import launch, programs
 from jitcore.cpu.native import kernel
+from jitcore.errors import InvalidValue
 from jitcore.formats import FORMATS, layout_of, pack, reference
 from jitcore.quant import QuantizedTensor, dequantize, quantize
 from tests.quant.cases import (
     BACKENDS,
     REPRESENTATIVES,
+    Case,
     as_if_large,
+    assert_matches_reference,
     assert_same_bits,
     assert_same_tensor,
     cases,
 )
 
 CPU = BACKENDS[0]
+METHODS = st.sampled_from(["minmax", "mse"])
 
 
-@settings(max_examples=200)
-@given(cases(REPRESENTATIVES), st.booleans(), st.sampled_from(["minmax", "mse"]), st.integers(1, 5))
-def test_same_bits_for_any_thread_count_tiling_and_store(case, symmetric, method, threads):
-    options = {**case.options, "symmetric": symmetric, "method": method}
+def assert_same_as_if_large(case, symmetric, method, threads):
+    options = {**case.options, "symmetric": case.symmetry(symmetric), "method": method}
     expected = CPU.quantize(case.x, **options)
     restored = CPU.dequantize(expected)
     with as_if_large(threads):
         assert_same_tensor(CPU.quantize(case.x, **options), expected)
         assert_same_bits(CPU.dequantize(expected), restored)
-        given = {"scale": expected.scale, "zero_point": expected.zero_point}
-        assert_same_tensor(CPU.quantize(case.x, **case.options, **given), expected)
+        if not case.format.has_tensor_scale:
+            given = {"scale": expected.scale, "zero_point": expected.zero_point}
+            assert_same_tensor(CPU.quantize(case.x, **case.options, **given), expected)
+
+
+@settings(max_examples=200)
+@given(cases(["uint8", "uint4", "uint2"]), st.booleans(), METHODS, st.integers(1, 5))
+def test_same_bits_for_any_thread_count_tiling_and_store(case, symmetric, method, threads):
+    assert_same_as_if_large(case, symmetric, method, threads)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format", FORMATS)
+@settings(max_examples=100)
+@given(st.data(), st.booleans(), METHODS, st.integers(1, 5))
+def test_the_same_in_every_format(format, data, symmetric, method, threads):
+    case = data.draw(cases([format], every_layout=True))
+    assert_same_as_if_large(case, symmetric, method, threads)
+
+
+@pytest.mark.parametrize("name", ["mxfp4", "nvfp4"])
+@pytest.mark.parametrize("shape", [(3, 96), (1, 9 * 32), (37, 160), (20, 48)])
+def test_blocks_that_are_reduced_side_by_side(name, shape):
+    rng, format = np.random.default_rng(0), FORMATS[name]
+    x = (rng.standard_t(2, shape) * 2.0 ** rng.integers(-4, 4, shape)).astype(np.float32)
+    case = Case(x, format, 1, format.block_size)
+    assert_matches_reference(CPU, case)
+    expected = CPU.quantize(x, **case.options)
+    with as_if_large(3), mock.patch.multiple(launch, TILE_ELEMENTS=512, STREAMING_BYTES=2**30):
+        assert_same_tensor(CPU.quantize(x, **case.options), expected)
+        x[-1, 17] = np.nan
+        with pytest.raises(InvalidValue, match="x is nan at index"):
+            quantize(x, **case.options)
 
 
 @pytest.mark.parametrize("shape", [(301, 33), (33, 301), (9, 259, 5), (260, 48)])
@@ -57,6 +91,8 @@ def test_an_unaligned_out_is_not_streamed_to():
 
 def before_a_guard_page(array):
     """A copy that ends where unreadable memory begins."""
+    if array is None:
+        return None
     pages = np.frombuffer(mmap.mmap(-1, 2 * mmap.PAGESIZE), np.uint8)
     guard = ctypes.c_void_p(pages.ctypes.data + mmap.PAGESIZE)
     assert ctypes.CDLL(None).mprotect(guard, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
@@ -66,15 +102,19 @@ def before_a_guard_page(array):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
-@pytest.mark.parametrize("format", REPRESENTATIVES, ids=lambda row: row.name)
-@pytest.mark.parametrize("shape", [(1, 1), (3, 17), (2, 15), (3, 32), (17, 3)])
-@pytest.mark.parametrize("axis", [0, 1])
-def test_nothing_past_a_buffer_is_read(format, shape, axis):
-    x = np.random.default_rng(0).standard_normal(shape, np.float32)
-    q = quantize(x, format.name, axis=axis)
-    buffers = launch.Buffers(*map(before_a_guard_page, (x, q.data, q.scale, q.zero_point)))
-    layout = layout_of(shape, axis, None)
-    assert launch.fit_and_encode(buffers, format, layout, symmetric=False, search=False)
+@pytest.mark.parametrize("shape", [(1, 1), (3, 17), (2, 15), (3, 32), (17, 3), (9, 32)])
+@pytest.mark.parametrize(
+    ("name", "axis"),
+    [(row.name, 1 if row.block_size else 0) for row in REPRESENTATIVES]
+    + [("uint8", 1), ("uint4", 1), ("nvfp4", 0)],
+)
+def test_nothing_past_a_buffer_is_read(name, shape, axis):
+    x, format = np.random.default_rng(0).standard_normal(shape, np.float32), FORMATS[name]
+    q = quantize(x, name, axis=axis)
+    overall = None if q.tensor_scale is None else np.array(q.tensor_scale)
+    buffers = launch.Buffers(*map(before_a_guard_page, (x, q.data, q.scale, q.zero_point, overall)))
+    layout = layout_of(shape, axis, q.block_size)
+    assert launch.fit_and_encode(buffers, format, layout, symmetric=format.signed, search=False)
     launch.decode(buffers, format, layout)
     assert_same_bits(buffers.values, dequantize(q))
 
@@ -92,7 +132,7 @@ def test_indices_past_2_to_the_32(axis, block_size):
 
     def drive(values, program, start, stop, tile):
         seats = launch._Seats(launch.Buffers(values, *outputs), layout, program, 1, tile)
-        seats.reserve(launch.RANGE_SCRATCH, layout.inner, 1)
+        seats.reserve(layout.inner, 1)
         (job,) = seats.jobs
         job.values -= 4 * before.size
         job.codes -= before.size // 2

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from jitcore.cpu import cpu_name, native
 
 ROUND_TRIP = """
@@ -25,6 +27,16 @@ test_floats.test_every_value_widens_exactly(np.float16)
 test_floats.test_narrowing_rounds_to_even(np.float16)
 x = np.random.default_rng(0).standard_normal((5, 51)).astype(np.float16)
 assert_matches_reference(BACKENDS[0], Case(x, FORMATS["uint4"], 1))
+print("same bits")
+"""
+
+EVERY_FORMAT = """
+from tests.quant.cases import *
+x = np.random.default_rng(0).standard_t(3, (19, 64)).astype(np.float32)
+for format in FORMATS.values():
+    for axis, method in [(0, "minmax"), (1, "minmax"), (1, "mse")]:
+        case = Case(x, format, axis, format.block_size)
+        assert_matches_reference(BACKENDS[0], case, True, method)
 print("same bits")
 """
 
@@ -69,6 +81,12 @@ def test_a_damaged_kernel_is_compiled_again(tmp_path, monkeypatch):
 def test_a_cpu_without_extensions_gives_the_same_bits_even_with_the_jit_disabled(tmp_path):
     settings = {"NUMBA_CPU_NAME": "generic", "NUMBA_DISABLE_JIT": 1, "JITCORE_CACHE_DIR": tmp_path}
     assert finish(start(ON_A_GENERIC_CPU, **settings)) == "same bits"
+
+
+@pytest.mark.slow
+def test_every_format_on_a_cpu_without_extensions(tmp_path):
+    process = start(EVERY_FORMAT, NUMBA_CPU_NAME="generic", JITCORE_CACHE_DIR=tmp_path)
+    assert finish(process) == "same bits"
 
 
 def test_cpu_name_is_one_line():
