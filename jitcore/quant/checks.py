@@ -2,13 +2,14 @@
 
 import operator
 from contextlib import suppress
+from math import prod
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from jitcore.arrays import as_array
 from jitcore.errors import InvalidType, InvalidValue
-from jitcore.formats import FORMATS, Array, Format, layout_of, scaling
+from jitcore.formats import FORMATS, Array, Format, Layout, layout_of, scaling
 from jitcore.formats.table import SCALE_TYPES
 
 _SCAN_ELEMENTS = 1 << 16
@@ -92,12 +93,22 @@ def check_grouping(
     return axis % len(shape), block_size
 
 
+def check_given_grouping(
+    shape: tuple[int, ...], scale_shape: tuple[int, ...], axis: Any, block_size: Any
+) -> tuple[int | None, int | None]:
+    """`check_grouping`, but as in ONNX a single scale does not need the default axis, 1."""
+    single = scale_shape in ((), (1,)) and block_size is None
+    if single and len(shape) < 2 and axis is not None and check_integer(axis, "axis") == 1:
+        return None, None
+    return check_grouping(shape, axis, block_size)
+
+
 def check_parameters(
     shape: tuple[int, ...], format: Format, scale: Any, zero_point: Any, axis: Any, block_size: Any
 ) -> Parameters:
     """Copies of given parameters. As in ONNX, a single scale is for the whole tensor."""
-    axis, block_size = check_grouping(shape, axis, block_size)
     scales = _check_scale(scale, format)
+    axis, block_size = check_given_grouping(shape, scales.shape, axis, block_size)
     expected = layout_of(shape, axis, block_size).scale_shape
     if scales.shape != expected and scales.shape in ((), (1,)) and block_size is None:
         scales, axis, expected = scales.reshape(()), None, ()
@@ -139,6 +150,21 @@ def plain_parameters(
             return None
         zeros = np.array(int(zero_point), format.dtype)
     return Parameters(np.array(scale, np.float32), zeros, None, None)
+
+
+def check_unresized(data: Array, format: Format, layout: Layout, parameters: Parameters) -> None:
+    """A tensor hands out its own arrays, and `ndarray.resize` changes one in place."""
+    groups = prod(layout.scale_shape)
+    for name, array, needed in (
+        ("data", data, format.packed_bytes(layout.size)),
+        ("scale", parameters.scale, groups * format.scale_dtype.itemsize),
+        ("zero_point", parameters.zero_point, groups * format.dtype.itemsize),
+    ):
+        if array is not None and array.nbytes != needed:
+            raise InvalidValue(
+                f"q.{name} was resized from {needed} bytes to {array.nbytes}; resize a copy of it "
+                "instead, and make the tensor again"
+            )
 
 
 def check_tensor_scale(value: Any, format: Format) -> np.float32 | None:

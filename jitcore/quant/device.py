@@ -86,7 +86,10 @@ def adopt_parameters(
 
     Block scales are too many to send to the host and back. Any others get None, and go that way.
     """
-    axis, block_size = checks.check_grouping(shape, axis, block_size)
+    if not is_device_array(scale):
+        return None
+    scale_shape = as_device_array(scale, "scale").shape
+    axis, block_size = checks.check_given_grouping(shape, scale_shape, axis, block_size)
     expected, here = layout_of(shape, axis, block_size).scale_shape, cupy().cuda.Device().id
 
     def adopted(value: Any, name: str, dtype: DTypeLike) -> DeviceArray | None:

@@ -100,6 +100,8 @@ def _check_symmetric(value: Any, format: Format) -> bool | None:
 
 
 def _check_saturate(value: Any, format: Format) -> bool:
+    if type(value) is int and value in (0, 1):  # as ONNX's attribute is
+        value = bool(value)
     if checks.check_flag(value, "saturate"):
         return True
     if format.codec != "float" or format.block_size is not None:
@@ -244,9 +246,11 @@ def dequantize(
         direct = out.flags.c_contiguous and not any(np.may_share_memory(out, a) for a in inputs)
         result = out if direct else allocate(q.shape, out.dtype)
     if result.size:
+        layout = layout_of(q.shape, q.axis, q.block_size)
+        checks.check_unresized(q.data, q._format, layout, q._parameters)
         overall = None if q.tensor_scale is None else np.array(q.tensor_scale)
         buffers = launch.Buffers(result, q.data, q.scale, q.zero_point, overall)
-        launch.decode(buffers, q._format, layout_of(q.shape, q.axis, q.block_size))
+        launch.decode(buffers, q._format, layout)
     if out is None or out is result:
         return result
     out[...] = result

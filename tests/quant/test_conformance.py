@@ -41,9 +41,7 @@ def as_numpy(tensor):
     return numpy_helper.to_array(tensor) if isinstance(tensor, TensorProto) else np.asarray(tensor)
 
 
-def grouping(attributes, scale):
-    if scale.ndim == 0:
-        return {}
+def grouping(attributes):
     return {"axis": attributes.get("axis", 1), "block_size": attributes.get("block_size") or None}
 
 
@@ -51,7 +49,7 @@ def test_onnx_s_quantize_linear_cases(backend):
     cases = onnx_cases("QuantizeLinear")
     assert len(cases) >= 10
     for attributes, (x, scale, *zero), (expected,) in cases.values():
-        options = grouping(attributes, scale) | {"saturate": bool(attributes.get("saturate", 1))}
+        options = grouping(attributes) | {"saturate": attributes.get("saturate", 1)}
         zero_point = zero[0] if zero else None
         q = backend.quantize(x, expected.dtype, scale=scale, zero_point=zero_point, **options)
         assert_same_bits(q.codes(), expected)
@@ -61,7 +59,7 @@ def test_onnx_s_dequantize_linear_cases(backend):
     cases = onnx_cases("DequantizeLinear")
     assert len(cases) >= 10
     for attributes, (codes, scale, *zero), (expected,) in cases.values():
-        options = grouping(attributes, scale) | {"zero_point": zero[0] if zero else None}
+        options = grouping(attributes) | {"zero_point": zero[0] if zero else None}
         q = QuantizedTensor.from_codes(codes, scale, **options)
         assert_same_bits(backend.dequantize(q, expected.dtype), expected)
 

@@ -33,6 +33,21 @@ def test_the_unused_bits_of_a_narrow_zero_point_are_ignored():
     assert (q.zero_point.tobytes(), dequantize(q).tolist()) == (b"\3", [2])
 
 
+@pytest.mark.parametrize("part", ["data", "scale", "zero_point"])
+def test_a_resized_array_never_reaches_a_kernel(part):
+    q = QuantizedTensor(np.zeros(8, np.uint8), np.ones(4), np.ones(4, np.int16), "int16", (4,), 0)
+    getattr(q, part).resize(2, refcheck=False)
+    with pytest.raises(InvalidValue, match=f"q.{part} was resized"):
+        dequantize(q)
+
+
+def test_only_a_single_scale_can_do_without_onnx_s_default_axis():
+    assert QuantizedTensor.from_codes(np.int8([1, 2]), [0.5], axis=1).axis is None
+    for scale, axis in (([1, 1], 1), (1, 2)):
+        with pytest.raises(InvalidValue, match="out of range"):
+            QuantizedTensor.from_codes(np.int8([1, 2]), scale, axis=axis)
+
+
 def test_from_codes_takes_the_format_from_the_dtype():
     codes = np.array([[-8, 7, 1]], ml_dtypes.int4)
     q = QuantizedTensor.from_codes(codes, [2, -1, 0], zero_point=[1, -1, 0], axis=-1)
