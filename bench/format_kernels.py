@@ -84,21 +84,25 @@ def every_format(restore: bool) -> Result:
 
 
 def float8(name: str) -> Result:
-    """The scale is 1, so that torch has only its cast to do. jitcore divides all the same."""
-    x = _matrix()
+    """The scale is 1, so that torch's bare cast gives the same codes. jitcore still divides."""
+    x, highest = _matrix(), FORMATS[name].highest
 
-    def with_torch() -> Call:
+    def with_torch(scaled: bool) -> Call:
         import torch
 
         tensor, dtype = torch.from_numpy(x), getattr(torch, name)
+        if scaled:
+            return lambda: (tensor / 1.0).clamp_(-highest, highest).to(dtype).view(torch.uint8)
         return lambda: tensor.to(dtype).view(torch.uint8)
 
     call = functools.partial(quantize, x, name, scale=1.0)
     contenders = [
         Contender("jitcore", lambda: call, result=lambda q: q.codes().view(np.uint8)),
-        Contender("torch", with_torch, "torch"),
+        Contender("torch, divide, clamp and cast", functools.partial(with_torch, True), "torch"),
+        Contender("torch, cast alone", functools.partial(with_torch, False), "torch"),
     ]
-    return race(contenders, nbytes=x.nbytes, goals=[faster("torch", 8)])
+    goals = [faster(peer.name, 8) for peer in contenders[1:]]
+    return race(contenders, nbytes=x.nbytes, goals=goals)
 
 
 def first_use() -> Result:
