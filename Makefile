@@ -16,9 +16,10 @@ test-slow: .venv/installed-dev
 	$(BIN)/python -m pytest -n 2 -m slow $(ARGS)
 
 # The GPU path without a GPU. It needs g++ 12 or later, and fails rather than skips.
+# Each file stays in one process, so that what its tests share is compiled once.
 test-cuda-host: .venv/installed-dev .venv/installed-cuda$(CUDA)
 	@command -v g++ >/dev/null || { echo "make $@ needs g++ 12 or later" >&2; exit 1; }
-	$(BIN)/python -m pytest -m cuda_host $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m cuda_host $(ARGS)
 
 # On a GPU. With a driver for CUDA 12: make test-gpu CUDA=12
 test-gpu: .venv/installed-dev .venv/installed-cuda$(CUDA)

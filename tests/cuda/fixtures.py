@@ -19,10 +19,12 @@ def simulation(schedule="random", seed=0):
     """jitcore on the simulated CuPy. Leaving runs what is still queued and checks the sentinels."""
     with mock.patch.object(device, "_load", lambda: simulated_cupy):
         machine.start(schedule, seed)
+        gc.freeze()  # or each collection walks all that earlier tests left, which takes seconds
         try:
             yield simulated_cupy
         finally:
             _run_finalizers()
+            gc.unfreeze()
             machine.stop()
 
 
