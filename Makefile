@@ -13,7 +13,7 @@ test: .venv/installed-dev
 	$(BIN)/python -m pytest -n 2 $(ARGS)
 
 test-slow: .venv/installed-dev
-	$(BIN)/python -m pytest -n 2 -m slow $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m slow $(ARGS)
 
 # The GPU path without a GPU. It needs g++ 12 or later, and fails rather than skips.
 # Each file stays in one process, so that what its tests share is compiled once.

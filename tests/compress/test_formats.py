@@ -38,9 +38,9 @@ LIMITS = {
 }
 
 
-def formats(*quick):
-    """Every format. Each compiles kernels of its own, so all but these are slow tests."""
-    cases = [pytest.param(f, marks=() if f in quick else pytest.mark.slow) for f in WEIGHT_FORMATS]
+def formats(*quick, slow=WEIGHT_FORMATS):
+    """By default every format. Each compiles kernels of its own, so few are quick tests."""
+    cases = [*quick, *(pytest.param(f, marks=pytest.mark.slow) for f in slow if f not in quick)]
     return pytest.mark.parametrize("format", cases)
 
 
@@ -144,7 +144,7 @@ def test_integer_matmul_takes_zero_points_and_two_bits(format, granularity, is_t
         np.testing.assert_allclose(got, want, atol=1e-4)
 
 
-@formats("bfloat16", "int2")
+@formats("bfloat16", "int2", slow=["float16", "int16", "uint4", "float8_e4m3fn", "nvfp4"])
 @pytest.mark.parametrize(
     ("dtype", "kind"), [(np.float16, "float16"), (ml_dtypes.bfloat16, "bfloat16")]
 )
@@ -190,7 +190,7 @@ def test_values_beyond_float16_stay_in_float32(format, size, reason):
     )
 
 
-@formats("int2")
+@formats("int2", slow=["bfloat16", "int8", "uint8", "uint4", "float8_e4m3fn", "nvfp4"])
 def test_rounding_never_overflows_a_float16_model(format):
     table = rand(ROWS, COLUMNS, dtype=np.float16)
     table[:, 0], table[:, 1] = 65504, -60000

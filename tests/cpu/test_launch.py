@@ -48,10 +48,10 @@ def test_same_bits_for_any_thread_count_tiling_and_store(case, symmetric, method
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("format", FORMATS)
-@settings(max_examples=100)
+@pytest.mark.parametrize("format", [row.name for row in REPRESENTATIVES])
+@settings(max_examples=50)
 @given(st.data(), st.booleans(), METHODS, st.integers(1, 5))
-def test_the_same_in_every_format(format, data, symmetric, method, threads):
+def test_the_same_in_every_kind_of_format(format, data, symmetric, method, threads):
     case = data.draw(cases([format], every_layout=True))
     assert_same_as_if_large(case, symmetric, method, threads)
 

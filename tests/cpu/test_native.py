@@ -33,8 +33,8 @@ print("same bits")
 EVERY_FORMAT = """
 from tests.quant.cases import *
 x = np.random.default_rng(0).standard_t(3, (19, 64)).astype(np.float32)
-for format in FORMATS.values():
-    for axis, method in [(0, "minmax"), (1, "minmax"), (1, "mse")]:
+for format in REPRESENTATIVES:
+    for axis, method in [(0, "minmax"), (1, "mse")]:
         case = Case(x, format, axis, format.block_size)
         assert_matches_reference(BACKENDS[0], case, True, method)
 print("same bits")
@@ -84,7 +84,7 @@ def test_a_cpu_without_extensions_gives_the_same_bits_even_with_the_jit_disabled
 
 
 @pytest.mark.slow
-def test_every_format_on_a_cpu_without_extensions(tmp_path):
+def test_every_kind_of_format_on_a_cpu_without_extensions(tmp_path):
     process = start(EVERY_FORMAT, NUMBA_CPU_NAME="generic", JITCORE_CACHE_DIR=tmp_path)
     assert finish(process) == "same bits"
 

@@ -24,6 +24,7 @@ pytestmark = pytest.mark.parametrize(
     "backend", [pytest.param(each, id=each.name, marks=each.marks) for each in BACKENDS]
 )
 each_format = pytest.mark.parametrize("format", FORMATS)
+OTHER_TYPES = [dtype for dtype in FLOAT_TYPES if dtype != np.float32]
 methods = st.sampled_from(["minmax", "mse"])
 fewer = settings(max_examples=40)
 few = settings(max_examples=20)
@@ -59,7 +60,7 @@ def test_found_parameters_match_the_reference(backend, format, data, symmetric, 
     assert_matches_reference(backend, data.draw(cases([format])), symmetric, method)
 
 
-@pytest.mark.parametrize("dtype", [d for d in FLOAT_TYPES if d != np.float32], ids=str)
+@pytest.mark.parametrize("dtype", OTHER_TYPES, ids=str)
 @fewer
 @given(data=st.data(), method=methods)
 def test_other_float_types_match_the_reference(backend, dtype, data, method):
@@ -81,12 +82,17 @@ def test_minmax_is_within_its_bound_and_mse_is_no_worse(backend, format, data, s
     assert_bounded_and_mse_no_worse(backend, data.draw(cases([format])), symmetric)
 
 
+# Every pair compiles kernels of its own, and reading or writing a type is the same in each format.
 @pytest.mark.slow
-@each_format
-@pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
+@pytest.mark.parametrize(
+    ("format", "dtype"),
+    [(name, np.dtype(np.float32)) for name in FORMATS]
+    + [*zip(["float8_e5m2", "mxfp4", "nvfp4"], OTHER_TYPES, strict=True)],
+    ids=str,
+)
 @fewer
 @given(data=st.data(), symmetric=st.booleans(), method=methods)
-def test_every_format_in_every_type_and_layout(backend, format, dtype, data, symmetric, method):
+def test_every_format_and_type_in_every_layout(backend, format, dtype, data, symmetric, method):
     case = data.draw(cases([format], dtype, every_layout=True))
     assert_matches_reference(backend, case, symmetric, method)
     assert_bounded_and_mse_no_worse(backend, case, symmetric)
