@@ -23,6 +23,7 @@ SUITES = {
     "transfer": "upload and prefetch, beside seven ways to put a batch on the GPU",
     "models": "the mobile preset and lossless cleaning, on real models",
     "compression": "error budgets, 4-bit weights and quantized activations, on real models",
+    "scale": "time and peak memory of the command, on 4.3 GB of weights and on real models",
 }
 
 

@@ -96,6 +96,19 @@ def recommend(source: str, target: str, calibration: str, budget: str) -> None:
     onnx.save(onnxsim.simplify(found.quantized_model, skip_constant_folding=True)[0], target)
 
 
+def copy(source: str, target: str, flush: str = "") -> None:
+    """The yardstick for large models: a copy of the model's folder, flushed to disk if asked."""
+    import os
+    import shutil
+    from pathlib import Path
+
+    for file in Path(source).parent.iterdir():
+        copied = shutil.copyfile(file, Path(target).with_name(file.name))
+        if flush:
+            with copied.open("r+b") as written:
+                os.fsync(written.fileno())
+
+
 def _load(path: str, *, opset: int) -> Any:
     """The model, at `opset` or a later one."""
     import onnx
@@ -123,6 +136,7 @@ _ALL: tuple[Callable[..., None], ...] = (
     static,
     four_bit,
     recommend,
+    copy,
 )
 TOOLS = {tool.__name__: tool for tool in _ALL}
 

@@ -35,6 +35,8 @@ COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
     "kl": ("KL", "{:.2g}".format),
     "top1": ("top-1 changed", "{:.1%}".format),
     "process_seconds": ("process", duration),
+    "start_up_seconds": ("start-up", duration),
+    "work_seconds": ("work", duration),
     "first_seconds": ("first process", duration),
     "next_seconds": ("next process", duration),
     "peak_bytes": ("peak", _megabytes),

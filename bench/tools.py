@@ -61,12 +61,13 @@ def compare(
     goals: Sequence[Goal] = (),
     logits: bool = False,
     once: bool = False,
+    latency: bool = True,
 ) -> Result:
     """Run the tools on a model, and measure their results beside it.
 
     The error is taken on all of `feed` and must be within `tolerance`, where there is one. The
-    latency is that of its first sample. `logits` says that the first output holds them, and `once`
-    that no tool is run again for a steadier time.
+    latency, if wanted, is that of its first sample. `logits` says that the first output holds them,
+    and `once` that no tool is run again for a steadier time.
     """
     require("onnxruntime")
     entries = {name: Entry(name) for name in (ORIGINAL, *(tool.name for tool in tools))}
@@ -97,7 +98,7 @@ def compare(
             Contender(name, partial(_inference, loaded, first_sample(feed)), agree=None)
             for name, loaded in sessions.items()
         ]
-        for timed in race(contenders, rounds=LATENCY_ROUNDS).entries:
+        for timed in race(contenders, rounds=LATENCY_ROUNDS).entries if latency else ():
             entries[timed.name].figures |= timed.figures
     return Result(list(entries.values()), [goal.judge(entries.values()) for goal in goals])
 
