@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 
 from jitcore.config import WEIGHT_FORMATS, Config
+from jitcore.cpu.measuring import extremes, sums_of_squares
 from jitcore.formats import FORMATS, Array
 from jitcore.quant import QuantizedTensor, dequantize, quantize
 
 KEPT_FLOAT = "kept in float by the plan or an override"
 NO_SMALLER = "its codes and scales would be no smaller"
-
-_CHUNK = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -144,8 +143,7 @@ def unfit_by_config(names: list[str | None], shape: tuple[int, ...], config: Con
 
 
 def value_range(values: Array) -> tuple[float, float]:
-    with np.errstate(invalid="ignore"):
-        return float(values.min()), float(values.max())
+    return extremes(values)
 
 
 def unfit_by_range(low: float, high: float) -> str | None:
@@ -181,12 +179,5 @@ def unfit_by_narrowing(values: Array, format: str, error: float) -> str | None:
 
 
 def relative_error(values: Array, recovered: Array) -> float:
-    original, copy = values.reshape(-1), recovered.reshape(-1)
-    signal = noise = 0.0
-    with np.errstate(invalid="ignore"):
-        for start in range(0, original.size, _CHUNK):
-            exact = original[start : start + _CHUNK].astype(np.float64)
-            signal += float(np.einsum("i,i", exact, exact))
-            exact -= copy[start : start + _CHUNK].astype(np.float64)
-            noise += float(np.einsum("i,i", exact, exact))
+    signal, noise = sums_of_squares(values, recovered)
     return math.sqrt(noise / signal) if signal else 1.0

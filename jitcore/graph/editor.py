@@ -22,6 +22,7 @@ from jitcore.graph.nodes import (
     walk,
 )
 from jitcore.graph.operators import schema
+from jitcore.io.spill import kept
 
 Operand = ir.Value | np.ndarray | np.generic | None
 
@@ -97,7 +98,7 @@ class Editor:
     ) -> ir.Value:
         """Build a constant. One made from the value `name` takes its name once that is gone."""
         assert self._anchor is not None
-        tensor = _as_tensor(np.asarray(data)) if isinstance(data, np.ndarray | np.generic) else data
+        tensor = self._tensor(data) if isinstance(data, np.ndarray | np.generic) else data
         # In IR 3 an initializer must be an input too, which a subgraph cannot gain.
         graph = self.model.graph if self.model.ir_version < 4 else home_of(self._anchor)
         key = None
@@ -112,6 +113,10 @@ class Editor:
         if key is not None:
             self._shared[key] = value
         return value
+
+    def _tensor(self, data: Array | np.generic) -> ir.TensorProtocol:
+        tensor = _as_tensor(np.asarray(data))
+        return tensor if tensor.dtype == ir.DataType.STRING else kept(self.model, tensor)
 
     def integers(self, values: Iterable[int]) -> ir.Value:
         return self.constant(np.array(list(values), np.int64))
@@ -265,7 +270,9 @@ class Editor:
 
 def _as_tensor(array: Array) -> ir.TensorProtocol:
     if array.dtype.kind not in "OSU":
-        return ir.Tensor(np.require(array, requirements="C"))
+        # A slice would keep the whole of its weight in memory.
+        is_part = isinstance(array.base, np.ndarray) and array.base.nbytes > array.nbytes
+        return ir.Tensor(np.array(array, order="C", copy=is_part or None))
     encoded = [item.encode() if isinstance(item, str) else item for item in array.ravel().tolist()]
     return ir.StringTensor(np.array(encoded, object).reshape(array.shape))
 

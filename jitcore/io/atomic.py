@@ -11,9 +11,11 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 from jitcore.errors import WriteError
 from jitcore.io.sources import StrPath, as_path, hub_blob_folders
+from jitcore.io.writeback import Writeback
 
 
 def write_atomically(path: StrPath, data: bytes | Iterable[bytes | memoryview]) -> None:
@@ -58,13 +60,19 @@ def follow_link(path: Path) -> Path:
     return path.absolute() if in_cache else target
 
 
+def nearest_folder(destination: Path) -> Path | None:
+    """Return the folder of `destination` or, while that is missing, the closest one above."""
+    return next((parent for parent in destination.parents if parent.exists()), None)
+
+
 @contextmanager
-def staging_folder(destination: Path | None) -> Iterator[Path]:
-    """Yield a private folder from which files can be renamed to `destination`; then remove it."""
-    with reporting(destination or Path(tempfile.gettempdir())):
-        nearest = (
-            next((p for p in destination.parents if p.exists()), None) if destination else None
-        )
+def staging_folder(destination: Path | None, scratch: Path | None = None) -> Iterator[Path]:
+    """Yield a private folder from which files can be renamed to `destination`; then remove it.
+
+    Without a destination it lies in `scratch`, or else among the system's temporary files.
+    """
+    with reporting(destination or scratch or Path(tempfile.gettempdir())):
+        nearest = nearest_folder(destination) if destination else scratch
         folder = Path(tempfile.mkdtemp(prefix=".jitcore-", dir=nearest))
     try:
         yield folder
@@ -72,10 +80,20 @@ def staging_folder(destination: Path | None) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def write_chunks(path: Path, chunks: Iterable[bytes | memoryview]) -> None:
-    with path.open("xb") as file:
+def write_chunks(path: Path, chunks: Iterable[bytes | memoryview], *, lasting: bool = True) -> None:
+    """A `lasting` file goes to the disk while it is written, which keeps `publish` short."""
+    with path.open("xb") as file, Writeback(file.fileno()) as writeback:
         for chunk in chunks:
-            file.write(chunk)
+            written = file.write(chunk)
+            if lasting:
+                writeback.add(written)
+
+
+def write_all(file: IO[bytes], data: bytes | memoryview) -> None:
+    """An unbuffered file may take less than it is given."""
+    rest = memoryview(data)
+    while rest:
+        rest = rest[file.write(rest) :]
 
 
 def publish(staged: Path, destination: Path) -> None:

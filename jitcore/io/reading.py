@@ -1,7 +1,7 @@
 """Getting a checked, private onnx_ir.Model from a file, a ModelProto or another Model."""
 
 import mmap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -15,9 +15,12 @@ from jitcore.io import sniff, wire
 from jitcore.io.decode import decode_model
 from jitcore.io.encode import encode_model, write_inline
 from jitcore.io.sources import DataFolder, SourceFile, StrPath, as_path
+from jitcore.io.spill import SPILL
 from jitcore.io.weights import TensorSharer, read_tensor
 
 ORIGIN = "jitcore.origin"
+
+_MAPPED_BYTES = 16 << 20
 
 
 class Origin(NamedTuple):
@@ -73,6 +76,8 @@ def copy_model(model: ir.Model) -> ir.Model:
     with _naming("Cannot use this model."):
         copy = decode_model(encode_model(model, detach), attach)
     copy.meta[ORIGIN] = model.meta.get(ORIGIN) or Origin(None, tuple(sharer.files))
+    if SPILL in model.meta:
+        copy.meta[SPILL] = model.meta[SPILL]
     return copy
 
 
@@ -122,7 +127,7 @@ def _read_skeleton(file: SourceFile, path: Path) -> onnx.ModelProto:
     try:
         if head:
             with mmap.mmap(file.hold(), 0, access=mmap.ACCESS_READ) as data:
-                skeleton.ParseFromString(wire.cut_weights(data))
+                skeleton.ParseFromString(wire.cut_weights(data, _unmapping(data)))
             if skeleton.HasField("graph"):
                 return skeleton
     except OSError as error:
@@ -138,6 +143,19 @@ def _read_skeleton(file: SourceFile, path: Path) -> onnx.ModelProto:
     if sniff.is_safetensors(head):
         problem = "a safetensors file, which holds weights but no graph. Export the model to ONNX."
     raise InvalidModel(f"'{path}' is {sniff.describe(head) or problem}")
+
+
+def _unmapping(data: mmap.mmap) -> Callable[[int], None]:
+    """The system maps the neighbours of each page that is read, and counts them as our memory."""
+    released = 0
+
+    def passed(position: int) -> None:
+        nonlocal released
+        if position - released > _MAPPED_BYTES and hasattr(mmap, "MADV_DONTNEED"):
+            data.madvise(mmap.MADV_DONTNEED)
+            released = position
+
+    return passed
 
 
 @contextmanager

@@ -5,18 +5,21 @@ import stat
 import threading
 import weakref
 from pathlib import Path
-from typing import Self
+from typing import Protocol, Self
 
 import numpy as np
 import numpy.typing as npt
 
+from jitcore.cpu.threads import get_num_threads, run_parallel
 from jitcore.errors import InvalidModel, InvalidType
 
 StrPath = str | os.PathLike[str]
+Bytes = npt.NDArray[np.uint8]
 
 # Some exporters write one file per tensor: more than a process may keep open.
 _MAX_HELD_FILES = 32
 _SEEK_LOCK = threading.Lock()
+_PIECE_BYTES = 8 << 20
 
 
 def as_path(path: StrPath) -> Path:
@@ -33,6 +36,10 @@ def hub_blob_folders(path: Path) -> list[Path]:
             shared = [repository.parent / "blobs"] if repository.name.startswith("models--") else []
             return [repository / "blobs", *shared]
     return []
+
+
+class Readable(Protocol):
+    def read(self, offset: int, size: int) -> Bytes: ...
 
 
 class SourceFile:
@@ -56,19 +63,16 @@ class SourceFile:
         """Keep the file open from now on, and return its descriptor."""
         return self._keep(self._open()) if self._held is None else self._held
 
-    def read(self, offset: int, size: int) -> npt.NDArray[np.uint8]:
+    def read(self, offset: int, size: int) -> Bytes:
         """Return a fresh, aligned copy of a range.
 
         A memory map would be unaligned for most inline weights, and would kill the process if
         another program shortened the file.
         """
-        data = np.empty(size, np.uint8)
         descriptor = self._open() if self._held is None else self._held
         try:
-            done = 0
-            while done < size and (count := _read_at(descriptor, data.data[done:], offset + done)):
-                done += count
-            unchanged = done == size and _version(descriptor) == self._version
+            data = read_range(descriptor, offset, size)
+            unchanged = len(data) == size and _version(descriptor) == self._version
         except OSError as error:
             raise InvalidModel(f"Cannot read '{self.path}': {error.strerror}.") from error
         finally:
@@ -102,8 +106,26 @@ def _version(descriptor: int) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
+def read_range(descriptor: int, offset: int, size: int) -> Bytes:
+    """Return a range of a file, which is shorter if the file is. Threads share a large one."""
+    data = np.empty(size, np.uint8)
+    ends = [size]
+
+    def read_piece(seat: int, piece: int) -> None:
+        done, stop = piece * _PIECE_BYTES, min((piece + 1) * _PIECE_BYTES, size)
+        while done < stop and (count := _read_at(descriptor, data.data[done:stop], offset + done)):
+            done += count
+        if done < stop:
+            ends.append(done)
+
+    if size <= _PIECE_BYTES:
+        read_piece(0, 0)
+    else:
+        run_parallel(read_piece, -(-size // _PIECE_BYTES), get_num_threads())
+    return data[: min(ends)]
+
+
 def _read_at(descriptor: int, into: memoryview, offset: int) -> int:
-    into = into[: 1 << 30]  # macOS and Windows refuse reads of 2 GB
     if hasattr(os, "preadv"):
         return os.preadv(descriptor, [into], offset)
     with _SEEK_LOCK, os.fdopen(descriptor, "rb", buffering=0, closefd=False) as file:

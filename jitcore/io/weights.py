@@ -18,11 +18,12 @@ import onnx_ir as ir
 from jitcore.errors import InvalidModel
 from jitcore.io import sniff, wire
 from jitcore.io.fields import data_type, read_properties, text
-from jitcore.io.sources import DataFolder, SourceFile
+from jitcore.io.sources import DataFolder, Readable, SourceFile
 
 Array = npt.NDArray[Any]
 
 _CHUNK_BYTES = 4 << 20
+_SPARSE_READ_BYTES = 1 << 20  # below this, one read of everything is quicker than many small ones
 
 
 class _Borrowed(ir.Tensor[Array]):
@@ -74,10 +75,10 @@ class _Borrowed(ir.Tensor[Array]):
 
 
 class FileTensor(_Borrowed):
-    """Raw data at an offset in the model's file or in an external one."""
+    """Raw data at an offset in the model's file, in an external one, or in a temporary one."""
 
     def __init__(
-        self, dtype: ir.DataType, dims: tuple[int, ...], file: SourceFile, offset: int
+        self, dtype: ir.DataType, dims: tuple[int, ...], file: Readable, offset: int
     ) -> None:
         super().__init__(dtype, dims)
         self.file = file
@@ -150,6 +151,14 @@ def chunks(tensor: ir.TensorProtocol) -> Iterator[bytes | memoryview]:
         yield tensor.tobytes()
     else:
         yield np.ascontiguousarray(tensor.numpy()).reshape(-1).view(np.uint8).data
+
+
+def elements_at(tensor: ir.TensorProtocol, indices: range) -> bytes:
+    """Return a few elements of the flat tensor, without loading one that is on disk."""
+    size = tensor.dtype.bitwidth // 8
+    if isinstance(tensor, FileTensor) and size and tensor.nbytes > _SPARSE_READ_BYTES:
+        return b"".join(tensor.file.read(tensor.offset + i * size, size).data for i in indices)
+    return bytes(tensor.numpy().flat[indices].tobytes())
 
 
 def typed_field(dtype: ir.DataType) -> str:
@@ -245,13 +254,14 @@ def _external(
             f"Tensor {proto.name!r} has the external data entries {entries}; offset and length "
             "must be whole numbers of 0 or more. Export the model again."
         )
-    tensor = FileTensor(dtype, dims, folder.open(location), offset)
+    file = folder.open(location)
+    tensor = FileTensor(dtype, dims, file, offset)
     if 0 < length < tensor.nbytes:
         _check_amount(proto, length, tensor.nbytes, "bytes")
-    if offset + tensor.nbytes > tensor.file.size:
-        head = tensor.file.read(0, min(tensor.file.size, sniff.HEAD_BYTES)).tobytes()
+    if offset + tensor.nbytes > file.size:
+        head = file.read(0, min(file.size, sniff.HEAD_BYTES)).tobytes()
         raise InvalidModel(
-            f"External data {location!r} is too short: it has {tensor.file.size:,} bytes, and "
+            f"External data {location!r} is too short: it has {file.size:,} bytes, and "
             f"tensor {proto.name!r} ends at byte {offset + tensor.nbytes:,}. "
             f"It is {sniff.describe(head) or 'cut off. Download or copy it again.'}"
         )

@@ -57,9 +57,17 @@ def parse_placeholder(raw_data: bytes) -> Gap:
     return Gap(*_PLACEHOLDER.unpack(raw_data))
 
 
-def cut_weights(model: Buffer) -> bytes:
-    """Return the skeleton of a serialized model; its placeholders hold offsets into `model`."""
-    pieces = _Rewriter(model, lambda start, end: placeholder(start, end - start)).model()
+def cut_weights(model: Buffer, passed: Callable[[int], None] = lambda _: None) -> bytes:
+    """Return the skeleton of a serialized model; its placeholders hold offsets into `model`.
+
+    `passed` is told where each weight ends.
+    """
+
+    def cut(start: int, end: int) -> bytes:
+        passed(end)
+        return placeholder(start, end - start)
+
+    pieces = _Rewriter(model, cut).model()
     return b"".join(piece for piece in pieces if isinstance(piece, bytes))
 
 

@@ -16,6 +16,7 @@ from jitcore.io import atomic, wire
 from jitcore.io.encode import encode_model, is_raw, write_inline
 from jitcore.io.reading import ORIGIN, Origin, data_files
 from jitcore.io.sources import StrPath, as_path
+from jitcore.io.spill import scratch_folder
 from jitcore.io.weights import chunks
 
 # protobuf stops at 2 GiB, and some of its parsers a little before.
@@ -120,7 +121,7 @@ class StagedModel:
         self.path = folder / "model.onnx"
         self.size = self._write_model(self.path, data_name) + layout.data_size
         if self._data:
-            atomic.write_chunks(self._data, layout.data_chunks())
+            atomic.write_chunks(self._data, layout.data_chunks(), lasting=destination is not None)
 
     def _write_model(self, path: Path, location: str) -> int:
         pieces = self._layout.pieces(location)
@@ -130,7 +131,8 @@ class StagedModel:
                 f"The model file would take {size:,} bytes, and ONNX allows 2 GB. "
                 "Let large weights go to external data."
             )
-        atomic.write_chunks(path, self._layout.model_chunks(pieces))
+        lasting = self._destination is not None
+        atomic.write_chunks(path, self._layout.model_chunks(pieces), lasting=lasting)
         return size
 
     def commit(self) -> None:
@@ -204,7 +206,7 @@ def stage_model(
                 data_name = _data_name(target, model.meta.get(ORIGIN))
             else:
                 target = atomic.follow_link(target)
-    with atomic.staging_folder(target) as folder:
+    with atomic.staging_folder(target, scratch_folder(model)) as folder:
         with atomic.reporting(target or folder):
             staged = StagedModel(layout, folder, target, data_name)
         yield staged

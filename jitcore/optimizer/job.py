@@ -16,7 +16,10 @@ from jitcore.config import Config, needs_samples
 from jitcore.errors import InvalidType, InvalidValue, UnsupportedOperation, VerificationError
 from jitcore.graph.engine import RuleFault
 from jitcore.graph.inlining import inline_functions
+from jitcore.io.atomic import check_replaceable, reporting
 from jitcore.io.models import copy_model, stage_model, to_proto
+from jitcore.io.sources import as_path
+from jitcore.io.spill import SPILL, Spill
 from jitcore.io.tensors import save
 from jitcore.optimizer.advice import advice
 from jitcore.optimizer.blame import find_culprit
@@ -84,6 +87,7 @@ class Job:
             raise InvalidValue(f"{reason} Give some with --data; 16 are often enough.")
         fitted = samples and samples.with_shapes(source.model, shapes)
         left_out: dict[str, str] = {}
+        source.model.meta[SPILL] = Spill(self._checked_output())
         with Original(source, samples, shapes) as original:
             while True:
                 done = self._transform(source.model, self.passes, left_out, fitted)
@@ -96,6 +100,14 @@ class Job:
                     if culprit is None:
                         raise
                     left_out[culprit] = f"changed the results: {error}"
+
+    def _checked_output(self) -> Path | None:
+        if self.output is None:
+            return None
+        output = as_path(self.output).absolute()
+        with reporting(output):
+            check_replaceable(output)
+        return output
 
     def _deliver(self, original: Original, done: Schedule, left_out: dict[str, str]) -> Result:
         model, bytes_before = done.model, original.source.size()
@@ -115,6 +127,7 @@ class Job:
             if self.output is not None:
                 staged.commit()
                 bytes_after = staged.size
+        del model.meta[SPILL]  # its tensors hold on to what they need
         for rule, cause in left_out.items():
             done.workspace.note(f"The rule {rule} was left out, as it {cause}")
         report = self._report(done, bytes_before, bytes_after, check, latency)

@@ -8,10 +8,8 @@ import dataclasses
 import functools
 import math
 import statistics
-import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
@@ -30,7 +28,9 @@ from jitcore.errors import UnsupportedOperation
 from jitcore.graph.editor import Editor
 from jitcore.graph.nodes import is_op, operand
 from jitcore.graph.opsets import obstacle
+from jitcore.io.atomic import staging_folder
 from jitcore.io.models import copy_model, serialized_size
+from jitcore.io.spill import scratch_folder
 from jitcore.optimizer.budget import Option, Step, cheapest_first, longest_fit
 from jitcore.optimizer.sensitivity import input_harms, weight_harms
 from jitcore.passes.workspace import Trial, Tuning, Workspace
@@ -106,9 +106,9 @@ class _Tuner:
                 "The weights were rounded without calibration: the outputs are random, or hold "
                 "nothing to measure."
             )
-        with tempfile.TemporaryDirectory(prefix="jitcore-") as folder:
+        with staging_folder(None, scratch_folder(self._model)) as folder:
             if self._calibrates and self._can_measure and self._gains_from_calibration():
-                self._rounder.calibration = calibration = Calibration(Path(folder))
+                self._rounder.calibration = calibration = Calibration(folder)
                 plans, feeds = list(self._watched.values()), self._seen.batches
                 calibration.gather(self._model, plans, feeds, self._progress("calibration"))
             self._find_grids()

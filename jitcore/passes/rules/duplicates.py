@@ -1,6 +1,7 @@
 """Computing each value once, and storing each constant once."""
 
 import hashlib
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 
@@ -18,8 +19,10 @@ from jitcore.graph.nodes import (
     subgraphs_of,
     tensor_of,
 )
+from jitcore.io.weights import elements_at
 from jitcore.passes.rules.sets import DEAD_CODE
 
+_SAMPLES = 32
 _COMMUTATIVE = ("Add", "And", "Equal", "Mul", "Or", "Xor")
 _PLAIN_ATTRIBUTES = ("INT", "INTS", "FLOAT", "FLOATS", "STRING", "STRINGS")
 
@@ -79,12 +82,12 @@ def _feeds(value: ir.Value, op_type: str) -> bool:
 
 
 def _sample(value: ir.Value, tensor: ir.TensorProtocol) -> bytes:
-    """A few elements that a transposed copy has in the same order. Each weight is read once."""
+    """A few elements that a transposed copy has in the same order: from the diagonal."""
     if "sample" not in value.meta:
-        array = tensor.numpy()
-        value.meta["sample"] = (array.diagonal() if array.ndim == 2 else array.ravel())[
-            :64
-        ].tobytes()
+        shape = tensor.shape.numpy()
+        count, step = (min(shape), shape[1] + 1) if len(shape) == 2 else (tensor.size, 1)
+        spread = range(0, count * step, step * math.ceil(count / _SAMPLES))
+        value.meta["sample"] = elements_at(tensor, spread)
     sample: bytes = value.meta["sample"]
     return sample
 

@@ -120,13 +120,17 @@ def _predicted_bytes(node: ir.Node, g: Editor) -> int:
 def _compute(
     nodes: list[ir.Node], leaves: dict[ir.Value, ir.TensorProtocol], g: Editor
 ) -> list[Array | None] | None:
-    known = {value: tensor.numpy() for value, tensor in leaves.items()}
+    """A value is in memory from its first reader to its last."""
+    known: dict[ir.Value, Array] = {}
+    last_reader = {value: node for node in nodes for value in reads(node)}
     for node in nodes:
+        known |= {v: leaves[v].numpy() for v in reads(node) if v in leaves and v not in known}
         results = evaluate(
             node, {value: known[value] for value in reads(node)}, g.model.opset_imports
         )
         if results is None:
             return None
+        known = {v: array for v, array in known.items() if last_reader.get(v) is not node}
         pairs = zip(node.outputs, results, strict=True)
         known.update((value, array) for value, array in pairs if array is not None)
     return [known[value] if reader_count(value) else None for value in nodes[-1].outputs]

@@ -1,0 +1,58 @@
+"""Running the measuring kernels. Pieces have a fixed size, so threads do not change the sums."""
+
+import ctypes
+import math
+
+import numpy as np
+
+from jitcore.cpu.job import Job
+from jitcore.cpu.launch import address_of, threads_for
+from jitcore.cpu.native import kernel
+from jitcore.cpu.threads import run_parallel
+from jitcore.formats import FLOAT_TYPES, Array
+
+_PIECE = 1 << 19
+_LANES = 16
+
+
+def extremes(values: Array) -> tuple[float, float]:
+    """The least and the greatest element of an array that is not empty. NaN if it holds one."""
+    flat = values.ravel("K")
+    totals, done = _fold("extremes", (math.inf, -math.inf, 0), flat)
+    rest = flat[done:]
+    rest = rest.astype(np.float32) if rest.itemsize < 4 else rest  # NumPy is slow on these
+    if np.isnan(totals[:, 2]).any() or np.isnan(rest).any():
+        return math.nan, math.nan
+    low = min(float(part.min(initial=math.inf)) for part in (totals[:, 0], rest))
+    high = max(float(part.max(initial=-math.inf)) for part in (totals[:, 1], rest))
+    return low, high
+
+
+def sums_of_squares(values: Array, others: Array) -> tuple[float, float]:
+    """In float64: of `values`, and of their differences from `others`, which has the same shape."""
+    first, second = values.ravel(), others.ravel()
+    assert first.size == second.size
+    totals, done = _fold("sums_of_squares", (0, 0), first, second)
+    with np.errstate(invalid="ignore", over="ignore"):
+        exact = first[done:].astype(np.float64)
+        signal = float(totals[:, 0].sum() + np.einsum("i,i", exact, exact))
+        exact -= second[done:].astype(np.float64)
+        return signal, float(totals[:, 1].sum() + np.einsum("i,i", exact, exact))
+
+
+def _fold(name: str, initial: tuple[float, ...], *arrays: Array) -> tuple[Array, int]:
+    """Return the totals of each whole piece, and how many elements these cover."""
+    pieces = arrays[0].size // _PIECE
+    totals = np.empty((pieces, len(initial), _LANES))
+    totals[:] = np.array(initial)[:, None]
+    if pieces:
+        kinds = (FLOAT_TYPES[array.dtype] for array in arrays)
+        call = kernel(f"measuring.kernels.{name}", *kinds).call
+
+        def run_piece(seat: int, piece: int) -> None:
+            given = np.array([*map(address_of, (totals[piece], arrays[0], arrays[-1]))], np.int64)
+            job = Job(program=address_of(given))
+            call(ctypes.byref(job), piece * _PIECE, (piece + 1) * _PIECE)
+
+        run_parallel(run_piece, pieces, threads_for(arrays[0].size))
+    return totals, pieces * _PIECE

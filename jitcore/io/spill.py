@@ -1,0 +1,103 @@
+"""Keeping the weights that passes compute on disk, so that memory does not grow with the model.
+
+They go to a file without a name. It lives as long as a tensor reads from it, and not even a killed
+process leaves it behind.
+"""
+
+import tempfile
+import weakref
+from collections import defaultdict
+from pathlib import Path
+from typing import IO, Self
+
+import onnx_ir as ir
+
+from jitcore.io import atomic, wire
+from jitcore.io.sources import Bytes, read_range
+from jitcore.io.weights import FileTensor, chunks
+
+SPILL = "jitcore.spill"
+"""The key under which a model's `meta` holds its Spill. Copies of the model share it."""
+
+# The weights of a small model never touch the disk.
+MEMORY_BYTES = 32 << 20
+
+
+class Spill:
+    """The scratch space of one run: on the file system of its output, or else the system's."""
+
+    def __init__(self, output: Path | None) -> None:
+        self.output = output
+        self._room = MEMORY_BYTES
+        self._file: IO[bytes] | None = None
+        self._end = 0
+        self._free: dict[int, list[int]] = defaultdict(list)
+        """Offsets by size. A search builds many models, whose tensors have the same sizes."""
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def folder(self) -> Path | None:
+        """Where temporary files belong. None is the system's place, which may well be memory."""
+        return self.output and atomic.nearest_folder(self.output)
+
+    def keep(self, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        """Return the tensor, or an equal one that reads from disk. Raises WriteError."""
+        size = tensor.nbytes
+        if size <= wire.SMALL:
+            return tensor
+        if size <= self._room:
+            self._room -= size
+            return tensor
+        if self.output is not None:
+            with atomic.reporting(self.output):
+                return self._write(tensor)
+        try:
+            return self._write(tensor)
+        except OSError:  # the caller asked for no file, and may have the memory
+            return tensor
+
+    def _write(self, tensor: ir.TensorProtocol) -> FileTensor:
+        if self._file is None:
+            self._file = tempfile.TemporaryFile(buffering=0, prefix=".jitcore-", dir=self.folder())  # noqa: SIM115
+            weakref.finalize(self, self._file.close)
+        file, free = self._file, self._free[tensor.nbytes]
+        if free:
+            offset = free.pop()
+        else:
+            offset, self._end = self._end, self._end + tensor.nbytes
+        extent = _Extent(self, file.fileno(), offset)
+        weakref.finalize(extent, free.append, offset).atexit = False
+        file.seek(offset)
+        for chunk in chunks(tensor):
+            atomic.write_all(file, chunk)
+        return FileTensor(tensor.dtype, tuple(tensor.shape.numpy()), extent, 0)
+
+
+class _Extent:
+    """One tensor's part of the file, which is reused when no tensor reads from it any more."""
+
+    def __init__(self, owner: Spill, descriptor: int, start: int) -> None:
+        self._owner, self._descriptor, self._start = owner, descriptor, start
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def read(self, offset: int, size: int) -> Bytes:
+        with atomic.reporting(self._owner.output or Path(tempfile.gettempdir())):
+            data = read_range(self._descriptor, self._start + offset, size)
+            if len(data) < size:
+                raise OSError("a temporary file was cut short")
+        return data
+
+
+def kept(model: ir.Model, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    """A tensor that was computed for `model`, moved to disk if the model has a Spill."""
+    spill: Spill | None = model.meta.get(SPILL)
+    return tensor if spill is None else spill.keep(tensor)
+
+
+def scratch_folder(model: ir.Model) -> Path | None:
+    """The folder for large temporary files about `model`, or None for the system's."""
+    spill: Spill | None = model.meta.get(SPILL)
+    return None if spill is None else spill.folder()
