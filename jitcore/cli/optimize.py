@@ -9,6 +9,7 @@ import typer
 
 import jitcore
 from jitcore.cli.progress import progress_bar
+from jitcore.cli.startup import import_optimizer
 from jitcore.cli.terminal import errors_as_exit_codes, show_lines, show_pairs
 from jitcore.config import WEIGHT_FORMATS, Config, layered, read_settings
 from jitcore.errors import InvalidValue
@@ -80,6 +81,7 @@ def optimize(
     report: Annotated[Path | None, _option(_CHECK, "FILE.json", "Save the full report.")] = None,
 ) -> None:
     """Clean a model, compress its weights if asked, and verify the result."""
+    import_optimizer()
     from jitcore.io.atomic import write_atomically
     from jitcore.optimizer.summary import headlines, pass_table
 

@@ -1,0 +1,48 @@
+"""Savings that only a command may make, since it owns its process. They halve a short run."""
+
+import atexit
+import gc
+import importlib
+import sys
+import types
+from typing import Any
+
+# All that onnx_ir takes from SymPy while it is being imported, to put in a table.
+_TABLED_FUNCTIONS = frozenset({"Max", "Min", "Mod", "floor", "sqrt"})
+
+
+class _DeferredSympy(types.ModuleType):
+    """SymPy, imported when it is used: for arithmetic on dimensions, which jitcore does itself."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _TABLED_FUNCTIONS:
+            return lambda *arguments, **options: self._real(name)(*arguments, **options)
+        return self._real(name)
+
+    def _real(self, name: str) -> Any:
+        self.withdraw()
+        return getattr(importlib.import_module(self.__name__), name)
+
+    def withdraw(self) -> None:
+        if sys.modules.get(self.__name__) is self:
+            del sys.modules[self.__name__]
+
+
+def import_optimizer() -> None:
+    """Import the optimizer without SymPy, and without searching modules for garbage."""
+    if "onnx_ir" in sys.modules or not gc.isenabled():
+        return  # the command runs inside another program
+    deferred = _DeferredSympy("sympy")
+    gc.disable()
+    try:
+        importlib.import_module("onnx")  # first, so that onnx_ir alone meets the stand-in
+        sys.modules.setdefault(deferred.__name__, deferred)
+        importlib.import_module("onnx_ir")
+        deferred.withdraw()
+        importlib.import_module("jitcore.optimizer")
+    finally:
+        deferred.withdraw()
+        gc.freeze()
+        gc.enable()
+    # Otherwise Python takes the graphs apart, node by node, on its way out.
+    atexit.register(gc.freeze)
