@@ -154,6 +154,8 @@ def broadcast(a: Dim, b: Dim) -> Dim:
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
+    if len(shapes) == 2 and shapes[1] in ((), shapes[0]):
+        return shapes[0]
     rank = max(map(len, shapes))
     padded = [(1,) * (rank - len(shape)) + shape for shape in shapes]
     return tuple(functools.reduce(broadcast, dims) for dims in zip(*padded, strict=True))

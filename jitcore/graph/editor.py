@@ -190,8 +190,11 @@ class Editor:
 
     def substitute(self, old: ir.Value, new: ir.Value) -> None:
         """Make every node that reads `old` read `new`."""
-        for node, index in old.uses():
-            self.set_input(node, index, new)
+        if uses := old.uses():
+            self._inference.hand_over(old, new)
+            for node, index in uses:
+                node.replace_input_with(index, new)
+            self.discard_unused([old])
 
     def hoist(self, node: ir.Node) -> None:
         """Move a new node, whose other inputs are initializers, up to its first input."""
@@ -255,7 +258,6 @@ class Editor:
                 new = self.op("Constant", value=tensor)
             else:
                 new = self.op("Identity", new)
-        self._inference.forget(old)
         maker, replaced = new.producer(), old.producer()
         is_new = maker is not None and not reader_count(new) and maker in self.created
         if old.is_graph_output() or is_new:
@@ -265,6 +267,7 @@ class Editor:
             new.metadata_props.update(old.metadata_props)
             if is_new and maker and replaced and maker not in self._twins:
                 maker.name = replaced.name
+        self._inference.hand_over(old, new)
         old.replace_all_uses_with(new, replace_graph_outputs=True)
 
 

@@ -79,7 +79,7 @@ class RuleSet:
             if sweep.__name__ not in disabled:
                 editor.move_to(None)
                 yield sweep.__name__, _guarded(sweep, editor)
-        pending = list(walk(editor.model.graph))[::-1]
+        pending = [node for node in walk(editor.model.graph) if self._rules_for(node)][::-1]
         while pending:
             node = pending.pop()
             if node.graph is not None and (name := self._rewrite(node, editor, disabled)):
@@ -87,17 +87,22 @@ class RuleSet:
                 pending += reversed(editor.created)
                 yield name, 1
 
+    def _rules_for(self, node: ir.Node) -> list[Rule]:
+        specific = [] if node.domain else self._by_operator.get(node.op_type, [])
+        return specific + self._by_operator[None]
+
     def _rewrite(self, node: ir.Node, editor: Editor, disabled: Collection[str]) -> str | None:
         if not any(map(reader_count, node.outputs)):
             return None  # dead code, which has a pass of its own
-        specific = [] if node.domain else self._by_operator.get(node.op_type, [])
-        for rule in specific + self._by_operator[None]:
+        for rule in self._rules_for(node):
             if rule.__name__ in disabled:
                 continue
             editor.move_to(node)
             result = _guarded(rule, node, editor)
+            if result is None:
+                continue
             values = [result] if isinstance(result, ir.Value) else result
-            if values is not None and _is_progress(node, values, editor):
+            if _is_progress(node, values, editor):
                 editor.replace(node, values)
                 return rule.__name__
         editor.move_to(node)

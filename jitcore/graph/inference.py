@@ -62,6 +62,28 @@ class Inference:
             if self._facts.pop(current, None) is not None:
                 pending += [output for node in current.consumers() for output in node.outputs]
 
+    def hand_over(self, old: ir.Value, new: ir.Value) -> None:
+        """Call before the readers of `old` go over to `new`. What cannot change is kept."""
+        if old not in self._facts:
+            return
+        if self._look_alike(old, new):
+            del self._facts[old]
+            return
+        self.forget(old)
+        if self.fact(new).dtype is None:
+            self.forget(new)  # it may have been given the annotation of `old` since
+
+    def _look_alike(self, a: ir.Value, b: ir.Value) -> bool:
+        """Whether they agree in all that inference reads of an input."""
+        if (traits := _traits(self.fact(a))) != _traits(self.fact(b)):
+            return False
+        ours, theirs = tensor_of(a), tensor_of(b)
+        if ours is None or theirs is None:
+            return ours is theirs
+        if ours.size > MAX_CONTENT:
+            return True
+        return traits[0] != ir.DataType.STRING and bytes(ours.tobytes()) == bytes(theirs.tobytes())
+
     def _of_input(self, value: ir.Value) -> Fact:
         # A loop's carried values may change shape from one turn to the next.
         if value.graph is not self._model.graph or value.shape is None or not _dtype(value):
@@ -159,6 +181,10 @@ def _sources(node: ir.Node) -> Iterator[ir.Value]:
     yield from reads(node)
     if is_op(node, "If"):
         yield from (value for branch in subgraphs_of(node) for value in branch.outputs)
+
+
+def _traits(fact: Fact) -> tuple[object, ...]:
+    return fact.dtype, fact.shape, fact.elements, fact.computable
 
 
 def _dtype(value: ir.Value) -> ir.DataType | None:

@@ -34,8 +34,8 @@ class Names:
         # Inputs and outputs come first, so that the interface keeps its names.
         for value in dict.fromkeys([*graph.inputs, *graph.outputs, *defined_in(graph)]):
             if value.name and value.graph is graph:
-                name = self.fresh(value.name) if value.name in visible else value.name
-                value.name = name
+                if (name := value.name) in visible:
+                    value.name = name = self.fresh(name)
                 visible.add(name)
                 own.append(name)
         node_names: set[str | None] = set()

@@ -8,7 +8,7 @@ itself one byte longer than `SMALL`, so length alone tells it from real data, an
 
 import mmap
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import NamedTuple
 
 SMALL = 1024
@@ -95,14 +95,15 @@ class _Rewriter:
         self._replace = replace
 
     def model(self) -> list[Piece]:
-        return self._message("model", 0, len(self._data), depth=0)
+        return self._message("model", 0, len(self._data), depth=0) or [self._data[:]]
 
     def _message(self, name: str, start: int, end: int, depth: int) -> list[Piece]:
+        """Return the message in pieces, or none if it stays as it is."""
         if depth > _MAX_DEPTH:
             raise WireError(f"messages are nested more than {_MAX_DEPTH} deep")
         pieces: list[Piece] = []
         copied = start
-        for field in self._fields(start, end):
+        for field in self._fields(start, end, _CHILDREN.get(name)):
             if field.end - field.start <= SMALL:
                 continue
             number = field.number
@@ -110,15 +111,15 @@ class _Rewriter:
                 if number != _RAW_DATA and not self._is_raw_floats(field, start, end):
                     continue
                 number, inner = _RAW_DATA, [self._replace(field.start, field.end)]
-            elif child := _CHILDREN[name].get(number):
-                inner = self._message(child, field.start, field.end, depth + 1)
             else:
-                continue
+                child = _CHILDREN[name].get(number)
+                inner = self._message(child, field.start, field.end, depth + 1) if child else []
+                if not inner:
+                    continue
             header = _varint(number << 3 | _DELIMITED) + _varint(total_size(inner))
             pieces += [self._data[copied : field.tag_start] + header, *inner]
             copied = field.end
-        pieces.append(self._data[copied:end])
-        return pieces
+        return [*pieces, self._data[copied:end]] if pieces else []
 
     def _is_raw_floats(self, field: _Field, start: int, end: int) -> bool:
         """A float tensor's one packed `float_data`, as older exporters write, equals `raw_data`."""
@@ -128,8 +129,24 @@ class _Rewriter:
         types = [self._data[f.start : f.end] for f in fields if f.number == _DATA_TYPE]
         return types == [_FLOAT] and sum(f.number in (_FLOAT_DATA, _RAW_DATA) for f in fields) == 1
 
-    def _fields(self, position: int, end: int) -> Iterator[_Field]:
-        while position < end:
+    def _skip(self, position: int, end: int, wanted: Container[int]) -> int:
+        """Hurry past plain short fields, which most are, but not past a large wanted one."""
+        data = self._data
+        while position + 3 <= end:
+            tag, size, start = data[position], data[position + 1], position + 2
+            if size >= 0x80:
+                size, start = size & 0x7F | data[start] << 7, start + 1
+            is_plain = 8 <= tag < 0x80 and tag & 7 == _DELIMITED and size < 1 << 14
+            if not is_plain or start + size > end or (size > SMALL and tag >> 3 in wanted):
+                break
+            position = start + size
+        return position
+
+    def _fields(
+        self, position: int, end: int, wanted: Container[int] | None = None
+    ) -> Iterator[_Field]:
+        """Every field; with `wanted`, at least the large ones that have these numbers."""
+        while (position := self._skip(position, end, wanted) if wanted else position) < end:
             tag, start = self._varint_at(position)
             number, kind = tag >> 3, tag & 7
             if number == 0:
