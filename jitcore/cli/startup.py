@@ -1,4 +1,4 @@
-"""Savings that only a command may make, since it owns its process. They halve a short run."""
+"""Savings that only a command may make, since it owns its process."""
 
 import atexit
 import gc

@@ -82,8 +82,9 @@ def declare_output_shapes(editor: Editor) -> None:
             value.shape = ir.Shape(new if isinstance(new, int) else old for old, new in pairs)
 
 
-def drop_stale_annotations(editor: Editor) -> None:
-    """Remove inner shapes that the graph contradicts, which a runtime would otherwise believe."""
+def drop_stale_annotations(editor: Editor) -> int:
+    """Remove and count inner shapes that the graph contradicts, which a runtime would believe."""
+    dropped = 0
     for node in walk(editor.model.graph):
         for value in node.outputs:
             if value.shape is None or value.is_graph_output():
@@ -97,3 +98,5 @@ def drop_stale_annotations(editor: Editor) -> None:
                 )
             ):
                 value.shape = None
+                dropped += 1
+    return dropped

@@ -16,6 +16,8 @@ class Names:
             self._taken.update(value.name for value in defined_in(scope))
             self._taken.update(node.name for node in scope)
         self._counts: Counter[str] = Counter()
+        self.renamed = False
+        """Whether any clash had to be resolved."""
 
     def fresh(self, stem: str) -> str:
         name = stem
@@ -36,12 +38,13 @@ class Names:
             if value.name and value.graph is graph:
                 if (name := value.name) in visible:
                     value.name = name = self.fresh(name)
+                    self.renamed = True
                 visible.add(name)
                 own.append(name)
         node_names: set[str | None] = set()
         for node in graph:
             if node.name and node.name in node_names:
-                node.name = self.fresh(node.name)
+                node.name, self.renamed = self.fresh(node.name), True
             node_names.add(node.name)
             for inner in subgraphs_of(node):
                 self._resolve(inner, visible)

@@ -14,6 +14,7 @@ import onnx
 import onnx_ir as ir
 
 from jitcore.errors import InvalidModel
+from jitcore.garbage import rare_collections
 from jitcore.io import fields, weights
 from jitcore.io.fields import read_properties, read_type, read_value_info, text
 
@@ -26,6 +27,7 @@ MAX_SUBGRAPH_DEPTH = 30
 _REMEDY = "Export the model again."
 
 
+@rare_collections()
 def decode_model(proto: onnx.ModelProto, read_tensor: TensorReader) -> ir.Model:
     """Build the IR. The proto is left unchanged, and only `read_tensor` may keep parts of it."""
     if not proto.HasField("graph") or proto.ir_version < 1:

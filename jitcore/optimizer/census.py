@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from jitcore.compress.mappings import Stored
+from jitcore.garbage import rare_collections
 from jitcore.graph.nodes import graphs_in, is_op
 from jitcore.io.models import serialized_size
 from jitcore.passes import Model
@@ -35,6 +36,7 @@ class Census:
         return min(added, gone) + nodes + tensors
 
 
+@rare_collections()
 def take_census(model: Model, encoded: Mapping[str, Stored], last: Census | None = None) -> Census:
     """Count the model. Its size is taken from `last` if nothing has changed since."""
     if not isinstance(model, ir.Model):

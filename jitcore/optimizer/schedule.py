@@ -10,6 +10,7 @@ from onnx import ModelProto
 
 from jitcore.config import Config
 from jitcore.errors import InvalidType, UnsupportedOperation
+from jitcore.garbage import rare_collections
 from jitcore.graph.editor import Editor
 from jitcore.graph.interface import declare_output_shapes, drop_stale_annotations, fix_input_shapes
 from jitcore.graph.operators import NEWEST_OPSET
@@ -65,6 +66,7 @@ class Schedule:
         if self.workspace.tensors:
             default_pool().trim()  # the runtime, which comes next, cannot reuse what it holds
 
+    @rare_collections()
     def _prepare(self) -> None:
         """Apply the settings that belong to no pass."""
         model, config = self.model, self._config
@@ -76,14 +78,14 @@ class Schedule:
             return
         fix_input_shapes(model, config.input_shapes)
         editor = self.workspace.editor(model)
-        if editor.opset <= NEWEST_OPSET:
-            drop_stale_annotations(editor)
+        dropped = editor.opset <= NEWEST_OPSET and drop_stale_annotations(editor)
         if config.input_shapes:
             declare_output_shapes(editor)
         if config.opset is not None:
             self._raise_opset(editor, config.opset)
         editor.finish()
-        self.last = take_census(model, {})
+        if dropped or editor.names.renamed or config.input_shapes or config.opset is not None:
+            self.last = take_census(model, {})
 
     def _raise_opset(self, editor: Editor, asked: int) -> None:
         """A model that no runtime loads helps nobody, so stop where onnxruntime's kernels do."""
@@ -100,6 +102,7 @@ class Schedule:
             self.workspace.note(f"The opset is {opset} and not {asked}: {gap}.")
         raise_opset(editor, opset)
 
+    @rare_collections()
     def _settle(self) -> None:
         """Run the graph passes until all of them in a row have changed nothing."""
         steps = [step for step in self._passes if isinstance(step, GraphPass)]
