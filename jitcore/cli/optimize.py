@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -27,10 +28,11 @@ def _option(panel: str, metavar: str | None, help: str, *names: str) -> Any:
 
 
 _MAKE, _WEIGHTS, _CHECK = "What to make", "Compression", "Checking and reporting"
+_MODEL_HELP = "An ONNX file, a safetensors file or folder, or hf://OWNER/NAME[/FILE]."
 
 
 def optimize(
-    model: Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.", readable=False)],
+    model: Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL_HELP)],
     output: Annotated[Path, _option(_MAKE, "OUT", "Where to write the result.", "-o", "--output")],
     preset: Annotated[str | None, _option(_MAKE, "NAME", "cpu, gpu, mobile, edge or wasm.")] = None,
     level: Annotated[
@@ -45,6 +47,9 @@ def optimize(
     external_data: Annotated[
         bool, _option(_MAKE, None, "Put the weights in a second file.", "--external-data")
     ] = False,
+    scheduler: Annotated[
+        str | None, _option(_MAKE, "ADDRESS", "Compress a checkpoint's shards on a Dask cluster.")
+    ] = None,
     weights: Annotated[
         str | None, _option(_WEIGHTS, "FORMAT", f"Compress to one of: {', '.join(WEIGHT_FORMATS)}.")
     ] = None,
@@ -83,6 +88,7 @@ def optimize(
     """Clean a model, compress its weights if asked, and verify the result."""
     import_optimizer()
     from jitcore.io.atomic import write_atomically
+    from jitcore.optimizer.checkpoints.workers import dask_executor
     from jitcore.optimizer.summary import headlines, pass_table
 
     with errors_as_exit_codes():
@@ -105,16 +111,19 @@ def optimize(
             read_settings(config) if config else {},
             {name: value for name, value in flags.items() if value is not None},
         )
-        _check_destinations(output, report, model, [data, config])
-        with progress_bar() as progress:
+        _check_destinations(output, report, Path(model), [data, config])
+        chosen = Config(**settings)
+        cluster = nullcontext() if scheduler is None else dask_executor(scheduler)
+        with cluster as executor, progress_bar() as progress:
             result = jitcore.optimize(
                 model,
                 output,
-                config=Config(**settings),
+                config=chosen,
                 data=data,
                 verify=not no_verify,
                 benchmark=benchmark,
                 external_data=external_data or None,
+                executor=executor,
                 progress=progress,
             )
         show_pairs([("Wrote", str(output)), *headlines(result.report)])
@@ -143,5 +152,9 @@ def _check_destinations(
         return
     if report.suffix.lower() != ".json" or report.is_dir():
         raise InvalidValue(f"--report takes a file name that ends in .json, not {report}.")
-    if report.resolve() in {*inputs, model.resolve(), output.resolve()}:
+    in_a_checkpoint = report.parent.resolve() in (model.resolve(), output.resolve()) and (
+        report.name.endswith(("config.json", ".index.json"))
+        or report.name.startswith(("tokenizer.", "vocab.", "special_tokens_map."))
+    )
+    if in_a_checkpoint or report.resolve() in {*inputs, model.resolve(), output.resolve()}:
         raise InvalidValue(f"The report {report} would overwrite another file of this run.")

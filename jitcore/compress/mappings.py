@@ -59,7 +59,7 @@ def _compress(name: str, values: Array, config: Config) -> tuple[TensorReport, A
             raise NotAWeight(unfit)
         recovered = stored.astype(values.dtype)
     else:
-        scheme = _fitted(scheme, values.ndim)
+        scheme = fitted_scheme(scheme, values.ndim)
         stored = scheme.round(values, 0, min(1, values.ndim - 1))
         recovered, error = recover(values, stored)
     if stored.nbytes >= values.nbytes and (config.min_elements or config.min_rank):
@@ -75,7 +75,7 @@ def _unfit(name: str, values: Array, config: Config) -> str | None:
     return unfit_by_config([name], values.shape, config) or unfit_by_range(*value_range(values))
 
 
-def _fitted(scheme: Scheme, rank: int) -> Scheme:
+def fitted_scheme(scheme: Scheme, rank: int) -> Scheme:
     """A vector is one channel, and a scalar has no axis for blocks."""
     if rank < {"tensor": 0, "block": 1, "channel": 2}[scheme.granularity or "tensor"]:
         if WEIGHT_FORMATS[scheme.format].only_blocks:

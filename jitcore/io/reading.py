@@ -89,13 +89,20 @@ def file_size(path: StrPath) -> int:
 
 def data_files(path: Path) -> list[SourceFile]:
     """Return the external data files that a model file refers to."""
-    skeleton = _read_skeleton(SourceFile(path), path)
-    folder = DataFolder(path.parent, path)
+    locations, folder = data_locations(path), DataFolder(path.parent, path)
     with _naming(f"Cannot use '{path}'."):
-        for tensor in _tensors(skeleton):
-            if tensor.data_location == onnx.TensorProto.EXTERNAL:
-                folder.open({e.key: e.value for e in tensor.external_data}.get("location", ""))
+        for location in locations:
+            folder.open(location)
     return list(folder.files.values())
+
+
+def data_locations(path: Path) -> list[str]:
+    """Return where a model file says that its external data is, which may be missing."""
+    return [
+        {entry.key: entry.value for entry in tensor.external_data}.get("location", "")
+        for tensor in _tensors(_read_skeleton(SourceFile(path), path))
+        if tensor.data_location == onnx.TensorProto.EXTERNAL
+    ]
 
 
 def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:

@@ -5,9 +5,10 @@ from contiguous copies of all the tensors at once.
 """
 
 import json
+import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -56,16 +57,36 @@ def is_portable(dtype: np.dtype[Any]) -> bool:
     return dtype.name in _CODES
 
 
-def write_file(path: Path, arrays: Mapping[str, Array], metadata: Mapping[str, str]) -> None:
-    """Write arrays of native byte order atomically. Types that are not portable go as bytes."""
+class Spec(NamedTuple):
+    """An array without its elements."""
+
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+def lay_out(
+    arrays: Mapping[str, Array | Spec], metadata: Mapping[str, str]
+) -> tuple[bytes, dict[str, int]]:
+    """Return how a file of these arrays starts, and their offsets in it, in ascending order.
+
+    Types that are not portable go as bytes.
+    """
     # Widest first, so that each array is aligned although the format allows no gaps.
-    ordered = sorted(arrays.items(), key=lambda item: -item[1].itemsize)
+    ordered = sorted(arrays.items(), key=lambda item: -item[1].dtype.itemsize)
     header: dict[str, Any] = {METADATA_KEY: metadata}
     end = 0
     for key, array in ordered:
         code, shape = _CODES.get(array.dtype.name), array.shape
         if code is None:
-            code, shape = "U8", (*shape, array.itemsize)
+            code, shape = "U8", (*shape, array.dtype.itemsize)
         header[key] = {"dtype": code, "shape": shape, "data_offsets": [end, end + array.nbytes]}
         end += array.nbytes
     encoded = json.dumps(header, separators=(",", ":")).encode()
@@ -75,11 +96,22 @@ def write_file(path: Path, arrays: Mapping[str, Array], metadata: Mapping[str, s
             f"Names and shapes take {len(encoded):,} bytes, and safetensors allows "
             f"{_MAX_HEADER_BYTES:,}. Split the tensors over several files."
         )
+    head = len(encoded).to_bytes(8, "little") + encoded
+    return head, {key: len(head) + header[key]["data_offsets"][0] for key, _ in ordered}
+
+
+def bytes_of(array: Array) -> memoryview:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def write_file(path: Path, arrays: Mapping[str, Array], metadata: Mapping[str, str]) -> None:
+    """Write arrays of native byte order atomically."""
+    head, offsets = lay_out(arrays, metadata)
 
     def chunks() -> Iterator[bytes | memoryview]:
-        yield len(encoded).to_bytes(8, "little") + encoded
-        for _, array in ordered:
-            yield np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+        yield head
+        for key in offsets:
+            yield bytes_of(arrays[key])
 
     write_atomically(path, chunks())
 
@@ -98,22 +130,34 @@ class SafetensorsFile:
             if sniff.is_safetensors(head):
                 problem = f"cut off or damaged ({error}). Download or save it again."
             else:
-                remedy = "Convert it with safetensors.torch.save_file."
-                problem = sniff.describe(head, remedy) or "not a safetensors file. Check the path."
+                problem = sniff.describe(head) or "not a safetensors file. Check the path."
             raise InvalidModel(f"'{path}' is {problem}") from error
         self.metadata: dict[str, str] = self._entries.pop(METADATA_KEY, None) or {}
         self.names: list[str] = list(self._entries)
 
-    def read(self, name: str) -> Array:
+    @property
+    def path(self) -> Path:
+        return self._file.path
+
+    def spec(self, name: str) -> Spec:
         entry = self._entries[name]
-        where = f"Tensor {name!r} in '{self._file.path}'"
         if entry["dtype"] not in _READABLE:
             raise InvalidModel(
-                f"{where} has type {entry['dtype']}; jitcore reads {', '.join(_READABLE)}."
+                f"Tensor {name!r} in '{self.path}' has type {entry['dtype']}; jitcore reads "
+                f"{', '.join(_READABLE)}."
             )
-        start, end = entry["data_offsets"]
-        data = self._file.read(self._start + start, end - start)
+        return Spec(np.dtype(_READABLE[entry["dtype"]]), tuple(entry["shape"]))
+
+    def read_bytes(self, name: str, start: int, size: int) -> Array:
+        """Read part of a tensor. Any thread may call this."""
+        return self._file.read(self._start + self._entries[name]["data_offsets"][0] + start, size)
+
+    def read(self, name: str) -> Array:
+        spec = self.spec(name)
+        data = self.read_bytes(name, 0, spec.nbytes)
         try:
-            return data.view(_READABLE[entry["dtype"]]).reshape(entry["shape"])
+            return data.view(spec.dtype).reshape(spec.shape)
         except ValueError as error:
-            raise InvalidModel(f"{where} has a shape that NumPy cannot hold: {error}") from error
+            raise InvalidModel(
+                f"Tensor {name!r} in '{self.path}' has a shape that NumPy cannot hold: {error}"
+            ) from error

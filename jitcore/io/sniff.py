@@ -2,7 +2,12 @@
 
 HEAD_BYTES = 256
 
-_EXPORT = "Export the model to ONNX first, for example with torch.onnx.export."
+PICKLE_REMEDY = (
+    "jitcore never opens pickles, since they can run code. If you trust it, convert it with "
+    "safetensors.torch.save_file(torch.load(FILE, weights_only=True), 'model.safetensors'), or for "
+    "a transformers folder with from_pretrained and then save_pretrained. To optimize the graph "
+    "too, use torch.onnx.export."
+)
 _SIGNATURES = (
     (0, b"version https://git-lfs", "a Git LFS pointer. Fetch the real file with `git lfs pull`."),
     (4, b"ORTM", "an onnxruntime .ort file. Use the .onnx file that it was converted from."),
@@ -14,7 +19,7 @@ _SIGNATURES = (
 )
 
 
-def describe(head: bytes, pytorch_remedy: str = _EXPORT) -> str | None:
+def describe(head: bytes) -> str | None:
     """Return what a file that starts with `head` is, and the remedy, to follow "FILE is"."""
     if not head:
         return "empty. Download or export it again."
@@ -23,14 +28,14 @@ def describe(head: bytes, pytorch_remedy: str = _EXPORT) -> str | None:
             return description
     if head.startswith(b"PK\x03\x04"):
         if b".pkl" in head or b"/data/" in head:
-            return f"a PyTorch checkpoint (a zip of pickles). {pytorch_remedy}"
-        return f"a zip archive. Unpack it. If it is a PyTorch .pt file: {pytorch_remedy}"
+            return f"a PyTorch checkpoint (a zip of pickles). {PICKLE_REMEDY}"
+        return f"a zip archive. Unpack it. If it is a PyTorch .pt file: {PICKLE_REMEDY}"
     if (
         head[0] == 0x80
         and head[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05")
         and not is_safetensors(head)
     ):
-        return f"a Python pickle, such as a PyTorch checkpoint. {pytorch_remedy}"
+        return f"a Python pickle, such as a PyTorch checkpoint. {PICKLE_REMEDY}"
     if head.removeprefix(b"\xef\xbb\xbf").lstrip().lower().startswith((b"<!", b"<h", b"<?xml")):
         return "an HTML or XML page, probably from a failed download. Download the raw file again."
     return None

@@ -1,8 +1,9 @@
 """`save` and `load`: quantized tensors and arrays in one safetensors file (docs/files.md)."""
 
 import json
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -13,6 +14,7 @@ from jitcore.io.safetensors_file import (
     METADATA_KEY,
     Array,
     SafetensorsFile,
+    Spec,
     is_portable,
     write_file,
 )
@@ -33,6 +35,13 @@ _OTHER_DTYPES = {
 }
 
 
+class Parts(NamedTuple):
+    """A tensor as it is stored: its arrays by role, and for a quantized one the layout fields."""
+
+    arrays: Mapping[str, Array | Spec]
+    layout: Mapping[str, Any] = {}
+
+
 def save(path: StrPath, tensors: Mapping[str, QuantizedTensor | Array]) -> None:
     """Write quantized tensors and arrays, by name, to one safetensors file.
 
@@ -45,37 +54,48 @@ def save(path: StrPath, tensors: Mapping[str, QuantizedTensor | Array]) -> None:
             f"tensors must map names to tensors, got {type(tensors).__name__}; "
             "use save(path, {'name': tensor})"
         )
-    arrays: dict[str, Array] = {}
+    parts = {name: _parts(name, tensor) for name, tensor in tensors.items()}
+    keys, metadata = make_index(parts)
+    arrays = {key: np.asarray(parts[name].arrays[role]) for (name, role), key in keys.items()}
+    write_file(path, arrays, metadata)
 
-    def store(array: Array, name: str, suffix: str = "") -> str:
-        key = (name + suffix).encode(errors="backslashreplace").decode()
-        while key in arrays or key == METADATA_KEY or (key != name and key in tensors):
-            key += "_"
-        arrays[key] = array
-        return key
 
-    entries = []
-    for name, tensor in tensors.items():
-        if not isinstance(name, str):
-            raise InvalidType(f"tensor names must be strings, got {name!r}")
-        entry: dict[str, Any] = {"name": name}
-        if isinstance(tensor, QuantizedTensor):
-            tensor = tensor.to_host()
-            entry |= {field: getattr(tensor, field) for field in _LAYOUT_FIELDS}
-            entry["data"] = store(tensor.data, name, ".data")
-            entry["scale"] = store(tensor.scale, name, ".scale")
-            if tensor.zero_point is not None:
-                entry["zero_point"] = store(tensor.zero_point, name, ".zero_point")
-            if tensor.tensor_scale is not None:
-                entry["tensor_scale"] = store(np.array(tensor.tensor_scale), name, ".tensor_scale")
-        else:
-            entry["array"] = store(_storable(tensor, name), name)
+def make_index(tensors: Mapping[str, Parts]) -> tuple[dict[tuple[str, str], str], dict[str, str]]:
+    """Return the key of each tensor's array in each role, and the file's metadata."""
+    keys: dict[tuple[str, str], str] = {}
+    taken, entries, dtypes = {METADATA_KEY}, [], {}
+    for name, (arrays, layout) in tensors.items():
+        entry = {"name": name, **layout}
+        for role, array in arrays.items():
+            key = name if role == "array" else f"{name}.{role}"
+            key = key.encode(errors="backslashreplace").decode()
+            while key in taken or (key != name and key in tensors):
+                key += "_"
+            taken.add(key)
+            keys[name, role] = entry[role] = key
+            if not is_portable(array.dtype):
+                dtypes[key] = array.dtype.name
         entries.append(entry)
-    dtypes = {
-        key: array.dtype.name for key, array in arrays.items() if not is_portable(array.dtype)
-    }
     index = {"version": FORMAT_VERSION, "tensors": entries, "dtypes": dtypes}
-    write_file(path, arrays, {_INDEX_KEY: json.dumps(index, separators=(",", ":"))})
+    return keys, {_INDEX_KEY: json.dumps(index, separators=(",", ":"))}
+
+
+def quantized_arrays(tensor: QuantizedTensor) -> dict[str, Array]:
+    arrays = {"data": tensor.data, "scale": tensor.scale}
+    if tensor.zero_point is not None:
+        arrays["zero_point"] = tensor.zero_point
+    if tensor.tensor_scale is not None:
+        arrays["tensor_scale"] = np.array(tensor.tensor_scale)
+    return arrays
+
+
+def _parts(name: object, tensor: object) -> Parts:
+    if not isinstance(name, str):
+        raise InvalidType(f"tensor names must be strings, got {name!r}")
+    if not isinstance(tensor, QuantizedTensor):
+        return Parts({"array": _storable(tensor, name)})
+    layout = {field: getattr(tensor, field) for field in _LAYOUT_FIELDS}
+    return Parts(quantized_arrays(tensor.to_host()), layout)
 
 
 def _storable(tensor: object, name: str) -> Array:
@@ -98,16 +118,48 @@ def load(path: StrPath) -> dict[str, QuantizedTensor | Array]:
     file = SafetensorsFile(path)
     if _INDEX_KEY not in file.metadata:
         return {name: file.read(name) for name in file.names}
+    with _index_of(file) as (entries, dtypes):
+        return _Assembler(file, dtypes).all(entries)
+
+
+def plain_contents(file: SafetensorsFile) -> dict[str, tuple[str, Spec]] | None:
+    """The key and the spec of each array that `load` would give. None if any is quantized."""
+    if _INDEX_KEY not in file.metadata:
+        return {name: (name, file.spec(name)) for name in file.names}
+    with _index_of(file) as (entries, dtypes):
+        names = [_field(entry, "name", str) for entry in entries]
+        if not all("array" in entry for entry in entries):
+            return None
+        keys = [_field(entry, "array", str) for entry in entries]
+        if sorted(keys) != sorted(file.names) or len(set(names)) < len(names):
+            raise _Inconsistent("its index does not list each array once")
+        return {n: (key, _spec(file, key, dtypes)) for n, key in zip(names, keys, strict=True)}
+
+
+@contextmanager
+def _index_of(file: SafetensorsFile) -> Iterator[tuple[list[Any], dict[str, Any]]]:
     try:
         index = _parse_index(file.metadata[_INDEX_KEY])
         if index["version"] > FORMAT_VERSION:
             raise InvalidModel(
-                f"'{path}' is in version {index['version']} of jitcore's format, and this "
+                f"'{file.path}' is in version {index['version']} of jitcore's format, and this "
                 f"jitcore reads up to version {FORMAT_VERSION}. Upgrade jitcore."
             )
-        return _Assembler(file, _field(index, "dtypes", dict)).all(_field(index, "tensors", list))
+        yield _field(index, "tensors", list), _field(index, "dtypes", dict)
     except _Inconsistent as error:
-        raise InvalidModel(f"'{path}' is damaged: {error}. Download or save it again.") from None
+        raise InvalidModel(
+            f"'{file.path}' is damaged: {error}. Download or save it again."
+        ) from None
+
+
+def _spec(file: SafetensorsFile, key: str, dtypes: dict[str, Any]) -> Spec:
+    stored = file.spec(key)
+    if key not in dtypes:
+        return stored
+    dtype = _OTHER_DTYPES.get(str(dtypes[key]))
+    if dtype is None or stored.dtype != np.uint8 or stored.shape[-1:] != (dtype.itemsize,):
+        raise _Inconsistent(f"the array {key!r} cannot be read as {dtypes[key]!r}")
+    return Spec(dtype, stored.shape[:-1])
 
 
 class _Inconsistent(Exception):
@@ -187,10 +239,5 @@ class _Assembler:
         if key not in self._unread:
             raise _Inconsistent(f"the array {key!r} is missing, or is used twice")
         self._unread.remove(key)
-        array = self._file.read(key)
-        if key not in self._dtypes:
-            return array
-        dtype = _OTHER_DTYPES.get(str(self._dtypes[key]))
-        if dtype is None or array.dtype != np.uint8 or array.shape[-1:] != (dtype.itemsize,):
-            raise _Inconsistent(f"the array {key!r} cannot be read as {self._dtypes[key]!r}")
-        return array.reshape(-1).view(dtype).reshape(array.shape[:-1])
+        spec = _spec(self._file, key, self._dtypes)
+        return self._file.read(key).reshape(-1).view(spec.dtype).reshape(spec.shape)

@@ -2,15 +2,18 @@
 
 import dataclasses
 import os
+from concurrent.futures import Executor
+from pathlib import Path
 from typing import Any, Self
 
 from jitcore.config import Config, choose
 from jitcore.errors import InvalidType, UnsupportedOperation
+from jitcore.optimizer.checkpoints import optimize_checkpoint, why_not_on_checkpoints
 from jitcore.optimizer.job import Job
 from jitcore.optimizer.report import Result
 from jitcore.optimizer.schedule import why_off
-from jitcore.optimizer.sources import GraphSource, open_source
-from jitcore.passes import Model, Pass, registered_passes
+from jitcore.optimizer.sources import GraphSource, Source, open_source
+from jitcore.passes import Pass, registered_passes
 from jitcore.passes.registry import checked
 from jitcore.passes.workspace import Progress
 
@@ -34,11 +37,11 @@ class Pipeline:
 
     def applicable_passes(self, model: Any) -> list[Pass]:
         """Return the passes that would run on `model`, in order."""
-        subject, config = _subject(open_source(model)), self._resolved_config()
+        source, config = open_source(model), self._resolved_config()
         return [
             step
             for step in self._passes
-            if not (why_off(step, config) or step.why_not(subject, config))
+            if not (why_off(step, config) or _why_not(step, source, config))
         ]
 
     def run(
@@ -50,12 +53,13 @@ class Pipeline:
         verify: bool = True,
         benchmark: bool = False,
         external_data: bool | None = None,
+        executor: Executor | None = None,
         progress: Progress | None = None,
     ) -> Result:
         """Optimize `model`, which is never changed. The arguments are those of `optimize`."""
         config = self._resolved_config()
         job = Job(self._passes, config, output, data, verify, benchmark, external_data, progress)
-        return job.run(open_source(model))
+        return _run(job, open_source(model), executor)
 
     def _resolved_config(self) -> Config:
         """Only a pipeline knows which names `skip` may hold."""
@@ -73,13 +77,15 @@ def optimize(
     verify: bool = True,
     benchmark: bool = False,
     external_data: bool | None = None,
+    executor: Executor | None = None,
     progress: Progress | None = None,
 ) -> Result:
     """Clean a model's graph, compress its weights if asked, and run the result against it.
 
     Args:
         model: A path, an onnx.ModelProto, an onnx_ir.Model, or a mapping of names to arrays.
-            It is never changed.
+            It is never changed. The path is that of an ONNX file, a safetensors file or a folder
+            of these, or hf://OWNER/NAME[/FILE].
         output: Where to write the result. After any failure, a file already there is whole.
         config: What to make. By default, a lossless clean-up.
         data: Real inputs, to calibrate and verify on: an .npz or .npy file, a folder of these, a
@@ -87,10 +93,11 @@ def optimize(
         verify: Whether to run both models in onnxruntime and compare their outputs.
         benchmark: Whether to time both models too.
         external_data: Whether the weights go into a second file. By default, over 2 GB.
+        executor: Where the shards of a checkpoint are compressed. By default, in this process.
         progress: Called as `progress(stage, done, total)` along the way.
 
     Raises:
-        InvalidModel: The model is missing, damaged or not ONNX.
+        InvalidModel: The model is missing, damaged, or neither ONNX nor safetensors.
         UnsupportedOperation: The config cannot be carried out on this model.
         VerificationError: The result differs from the original, and was not written.
     """
@@ -101,6 +108,7 @@ def optimize(
         verify=verify,
         benchmark=benchmark,
         external_data=external_data,
+        executor=executor,
         progress=progress,
     )
 
@@ -108,13 +116,32 @@ def optimize(
 def apply_pass(step: Pass, model: Any, config: Config | None, **options: Any) -> Result:
     """`Pass.apply`."""
     step, config, source = checked(step), _checked_config(config), open_source(model)
-    if not why_off(step, config) and (reason := step.why_not(_subject(source), config)):
+    if not why_off(step, config) and (reason := _why_not(step, source, config)):
         raise UnsupportedOperation(f"{step.name} does not apply here: {reason}.")
-    return Job([step], config, **options).run(source)
+    executor = options.pop("executor", None)
+    return _run(Job([step], config, **options), source, executor)
 
 
-def _subject(source: GraphSource | dict[str, Any]) -> Model:
-    return source.model if isinstance(source, GraphSource) else source
+def _run(job: Job, source: Source, executor: object) -> Result:
+    if executor is not None and not isinstance(executor, Executor):
+        hint = " Pass client.get_executor()." if hasattr(executor, "get_executor") else ""
+        raise InvalidType(
+            f"executor must be a concurrent.futures.Executor, not {type(executor).__name__}.{hint}"
+        )
+    if isinstance(source, Path):
+        return optimize_checkpoint(job, source, executor)
+    if executor is not None:
+        raise UnsupportedOperation(
+            "An executor or scheduler shares out the shards of a safetensors checkpoint, and this "
+            "model is not one. Leave it out."
+        )
+    return job.run(source)
+
+
+def _why_not(step: Pass, source: Source, config: Config) -> str | None:
+    if isinstance(source, Path):
+        return why_not_on_checkpoints(step, config)
+    return step.why_not(source.model if isinstance(source, GraphSource) else source, config)
 
 
 def _checked_config(config: object) -> Config:

@@ -86,7 +86,8 @@ class Report:
 class Result:
     """The optimized model and its report.
 
-    `model` is a ModelProto for a ModelProto, a dict for a mapping, and otherwise an onnx_ir.Model.
+    `model` is a ModelProto for a ModelProto, a dict for a mapping, the output's Path for a
+    checkpoint, and otherwise an onnx_ir.Model.
     """
 
     model: Any = field(repr=False)

@@ -13,7 +13,11 @@ import onnx_ir as ir
 from jitcore.arrays import as_array
 from jitcore.errors import InvalidType
 from jitcore.graph.interface import check_nodes
+from jitcore.io import hub
+from jitcore.io.checkpoints import is_checkpoint
 from jitcore.io.models import copy_model, file_size, from_proto, read_model, serialized_size
+from jitcore.io.reading import data_locations
+from jitcore.io.sources import as_path
 from jitcore.quant import QuantizedTensor
 
 
@@ -29,12 +33,20 @@ class GraphSource:
         return serialized_size(self.model) if self.path is None else file_size(self.path)
 
 
-def open_source(given: object) -> GraphSource | dict[str, Any]:
-    """Read and check a model, or copy a mapping's arrays."""
+Source = GraphSource | dict[str, Any] | Path
+
+
+def open_source(given: object) -> Source:
+    """Read and check a model, or copy a mapping's arrays. A checkpoint stays a path."""
     if isinstance(given, Mapping):
         return as_tensors(given, copy=True)
     if isinstance(given, str | os.PathLike):
-        source = GraphSource(read_model(given), Path(given).absolute())
+        path = as_path(given)
+        if hub.is_hub_address(path):
+            path = hub.download(os.fsdecode(given), data_locations)
+        if is_checkpoint(path):
+            return path
+        source = GraphSource(read_model(path), path.absolute())
     elif isinstance(given, onnx.ModelProto):
         source = GraphSource(from_proto(given), is_proto=True)
     elif isinstance(given, ir.Model):

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from statistics import median
 
 from jitcore.optimizer.report import PassReport, Report
 from jitcore.text import human_bytes, printable
@@ -40,6 +41,10 @@ def headlines(report: Report) -> Iterator[tuple[str, str]]:
         yield "Nodes", f"{report.nodes_before:,} -> {report.nodes_after:,}"
     if report.tensors:
         yield "Weights", _weights(report)
+    errors = [(item.error, item.name) for item in report.tensors if item.error is not None]
+    if errors and not report.nodes_before:  # without a graph, there is no other error to show
+        (worst, name), middle = max(errors), median(error for error, _ in errors)
+        yield "Tensors", f"{middle:.3g} relative L2 in the median, at most {worst:.3g} ({name})"
     for note in (*report.notes, *check.notes):
         yield "Note", note
 

@@ -12,6 +12,8 @@ from jitcore.cpu.threads import run_parallel
 from jitcore.formats import FLOAT_TYPES, Array
 
 _PIECE = 1 << 19
+_LEAST_PIECE = 1 << 15
+_WHOLE_STEPS = 1024  # a multiple of what a kernel takes in one step
 _LANES = 16
 
 
@@ -28,11 +30,14 @@ def extremes(values: Array) -> tuple[float, float]:
     return low, high
 
 
-def sums_of_squares(values: Array, others: Array) -> tuple[float, float]:
-    """In float64: of `values`, and of their differences from `others`, which has the same shape."""
+def sums_of_squares(values: Array, others: Array, piece: int = _PIECE) -> tuple[float, float]:
+    """In float64: of `values`, and of their differences from `others`, which has the same shape.
+
+    What does not fill a `piece` is left to NumPy, which is slower but needs no compiling.
+    """
     first, second = values.ravel(), others.ravel()
     assert first.size == second.size
-    totals, done = _fold("sums_of_squares", (0, 0), first, second)
+    totals, done = _fold("sums_of_squares", (0, 0), first, second, size=max(piece, _LEAST_PIECE))
     with np.errstate(invalid="ignore", over="ignore"):
         exact = first[done:].astype(np.float64)
         signal = float(totals[:, 0].sum() + np.einsum("i,i", exact, exact))
@@ -40,9 +45,12 @@ def sums_of_squares(values: Array, others: Array) -> tuple[float, float]:
         return signal, float(totals[:, 1].sum() + np.einsum("i,i", exact, exact))
 
 
-def _fold(name: str, initial: tuple[float, ...], *arrays: Array) -> tuple[Array, int]:
+def _fold(
+    name: str, initial: tuple[float, ...], *arrays: Array, size: int = _PIECE
+) -> tuple[Array, int]:
     """Return the totals of each whole piece, and how many elements these cover."""
-    pieces = arrays[0].size // _PIECE
+    size -= size % _WHOLE_STEPS
+    pieces = arrays[0].size // size
     totals = np.empty((pieces, len(initial), _LANES))
     totals[:] = np.array(initial)[:, None]
     if pieces:
@@ -52,7 +60,7 @@ def _fold(name: str, initial: tuple[float, ...], *arrays: Array) -> tuple[Array,
         def run_piece(seat: int, piece: int) -> None:
             given = np.array([*map(address_of, (totals[piece], arrays[0], arrays[-1]))], np.int64)
             job = Job(program=address_of(given))
-            call(ctypes.byref(job), piece * _PIECE, (piece + 1) * _PIECE)
+            call(ctypes.byref(job), piece * size, (piece + 1) * size)
 
         run_parallel(run_piece, pieces, threads_for(arrays[0].size))
-    return totals, pieces * _PIECE
+    return totals, pieces * size

@@ -1,0 +1,127 @@
+"""Safetensors checkpoints on disk: one file, or a folder of shards."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from jitcore.errors import InvalidModel, UnsupportedOperation
+from jitcore.io import checkpoint_files as files
+from jitcore.io import sniff
+from jitcore.io.safetensors_file import SafetensorsFile, Spec
+from jitcore.io.sources import SourceFile
+from jitcore.io.tensors import plain_contents
+
+_PACKED_BY_OTHERS = (".weight_packed", ".qweight", ".weight_scale_inv", ".weight.absmax")
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One safetensors file, as it was when its header was read."""
+
+    name: str
+    path: Path
+    stamp: tuple[int, ...]
+    tensors: dict[str, tuple[str, Spec]]
+    """The stored key and the spec, by name."""
+
+    @property
+    def size(self) -> int:
+        return self.stamp[0]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """The headers of the shards, and for a folder what else is in it."""
+
+    shards: list[Shard]
+    folder: Path | None = None
+    index: str | None = None
+    config: dict[str, Any] | None = None
+    companions: list[str] = field(default_factory=list)
+    left_behind: list[str] = field(default_factory=list)
+
+
+def is_checkpoint(path: Path) -> bool:
+    """Whether `path` is to be read as a checkpoint, and not as ONNX."""
+    if os.path.isdir(path) or path.name.endswith((files.SUFFIX, files.INDEX_SUFFIX)):  # noqa: PTH112
+        return True
+    file = SourceFile(path)
+    return sniff.is_safetensors(file.read(0, min(file.size, sniff.HEAD_BYTES)).tobytes())
+
+
+def is_folder(path: Path) -> bool:
+    """An index stands for its folder."""
+    return path.is_dir() or path.name.endswith(files.INDEX_SUFFIX)
+
+
+def stamp_of(path: Path) -> tuple[int, ...]:
+    """What changes when a file does. Copying tools restore mtime, but cannot restore ctime."""
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def open_checkpoint(path: Path) -> Checkpoint:
+    """Read and check the headers. Raises InvalidModel, or UnsupportedOperation if quantized."""
+    path = path.absolute()
+    if not is_folder(path):
+        return Checkpoint([_open_shard(path.parent, path.name)])
+    folder = path if path.is_dir() else path.parent
+    names = _list_files(folder)
+    chosen = files.choose_weights(names, str(folder)) if path == folder else [path.name]
+    index = chosen[0] if chosen[0].endswith(files.INDEX_SUFFIX) else None
+    listed = files.read_weight_map(folder / index) if index else {}
+    config = files.read_json(folder / files.CONFIG) if files.CONFIG in names else None
+    if config and (config.get("quantization_config") or config.get("compression_config")):
+        raise _already_quantized(folder)
+    shards = [_open_shard(folder, name) for name in sorted(set(listed.values())) or chosen]
+    if index or config is not None:
+        _check_one_model(shards, listed, folder)
+    companions = files.choose_companions(names)
+    used = {*companions, *chosen, *listed.values()}
+    behind = {name.split("/")[0] for name in names if name not in used}
+    return Checkpoint(shards, folder, index, config, companions, sorted(behind))
+
+
+def _list_files(folder: Path) -> list[str]:
+    def refuse(error: OSError) -> None:
+        if Path(error.filename) == folder:
+            raise InvalidModel(f"Cannot read '{folder}': {error.strerror}. Check the path.")
+
+    names = []
+    for parent, folders, entries in os.walk(folder, onerror=refuse):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        base = Path(parent).relative_to(folder)
+        names += [(base / name).as_posix() for name in entries if not name.startswith(".")]
+    return names
+
+
+def _open_shard(folder: Path, name: str) -> Shard:
+    file = SafetensorsFile(folder / name)
+    tensors = plain_contents(file)
+    if tensors is None or any(key.endswith(_PACKED_BY_OTHERS) for key in tensors):
+        raise _already_quantized(file.path)
+    return Shard(name, file.path, stamp_of(file.path), tensors)
+
+
+def _already_quantized(path: Path) -> UnsupportedOperation:
+    return UnsupportedOperation(
+        f"'{path}' is already quantized. Start from the float checkpoint that it was made of."
+    )
+
+
+def _check_one_model(shards: list[Shard], listed: dict[str, str], folder: Path) -> None:
+    homes: dict[str, str] = {}
+    for shard in shards:
+        for name in shard.tensors:
+            if homes.setdefault(name, shard.name) != shard.name:
+                raise InvalidModel(
+                    f"Tensor {name!r} is in both {homes[name]} and {shard.name} of '{folder}'. "
+                    "Download or save the checkpoint again."
+                )
+    for name, home in listed.items():
+        if name not in homes:
+            raise InvalidModel(
+                f"The index of '{folder}' puts tensor {name!r} in {home}, which lacks it. "
+                "Download or save the checkpoint again."
+            )

@@ -1,0 +1,164 @@
+"""An output of many files, which never looks complete before it is.
+
+The work is done in a hidden folder inside the destination, which may be a mount point or hold a
+user's own files. At the end the old files move out and the new ones in. A loader starts from the
+config or the index, so these leave first and arrive last. A journal lets that be undone.
+"""
+
+import filecmp
+import json
+import os
+import shutil
+import sys
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from jitcore.errors import WriteError
+from jitcore.io import checkpoint_files as files
+from jitcore.io.atomic import reporting, sync_folder, write_atomically
+from jitcore.io.sources import hub_blob_folders
+
+WORK, MANIFEST = ".jitcore-unfinished", ".jitcore.json"
+VERSION = 1
+
+_JOURNAL = "journal.json"
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    """What `write_record` wrote; empty if that is missing, damaged or of another version."""
+    with suppress(OSError, ValueError):
+        record = json.loads(path.read_bytes())
+        if isinstance(record, dict) and record.get("version") == VERSION:
+            return record
+    return {}
+
+
+def write_record(path: Path, **fields: Any) -> None:
+    write_atomically(path, json.dumps({"version": VERSION, **fields}, indent=1).encode())
+
+
+def _names(record: dict[str, Any], field: str) -> list[str]:
+    names = record.get(field)
+    return [name for name in names if files.is_inside(name)] if isinstance(names, list) else []
+
+
+def _in_moving_order(names: Collection[str]) -> list[str]:
+    return sorted(names, key=lambda name: (name == files.CONFIG, name.endswith(".json"), name))
+
+
+class OutputFolder:
+    """The destination, held by this run alone. `work` outlives a run that fails."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.work = path, path / WORK
+
+    def replaced_files(
+        self, names: Collection[str], copies: Mapping[str, Path], consumed: Collection[str]
+    ) -> list[str]:
+        """Return the files that must make way for `names`, or refuse if one is not ours.
+
+        Ours are an earlier output's, the `consumed` ones of an input that is being replaced, and
+        those that equal what they would be `copies` of.
+        """
+        ours = {MANIFEST, *_names(read_record(self.path / MANIFEST), "files"), *consumed}
+        # A loader might take any of these for the new weights, or for their config.
+        rivals = [files.SINGLE, files.INDEX, files.CONFIG]
+        present = {name for name in (*names, *rivals, *ours) if os.path.lexists(self.path / name)}
+        for name in sorted(present):
+            old = self.path / name
+            same = name in copies and old.is_file() and filecmp.cmp(old, copies[name], False)
+            if old.is_dir() or not (same or name in ours):
+                raise WriteError(
+                    f"Cannot write to '{self.path}': {name} there is not from an earlier output. "
+                    "Move it away, or choose another folder."
+                )
+        return list(present)
+
+    def publish(self, staged: Mapping[str, Path], replaced: Collection[str]) -> None:
+        """Move files from `work` into place under their names, and end the run."""
+        write_record(self.work / MANIFEST, files=sorted(staged))
+        staged = {**staged, MANIFEST: self.work / MANIFEST}
+        moves = [
+            (self.path / name, self.work / "replaced" / name)
+            for name in reversed(_in_moving_order(replaced))
+        ]
+        moves += [(staged[name], self.path / name) for name in _in_moving_order(staged)]
+        shutil.rmtree(self.work / "replaced", ignore_errors=True)
+        sources, targets = (
+            [path.relative_to(self.path).as_posix() for path in paths]
+            for paths in zip(*moves, strict=True)
+        )
+        write_record(self.work / _JOURNAL, sources=sources, targets=targets)
+        try:
+            for source, target in moves:
+                target.parent.mkdir(parents=True, exist_ok=True)
+                source.replace(target)
+            for folder in {target.parent for _, target in moves}:
+                sync_folder(folder)
+        except BaseException:
+            self.roll_back()
+            raise
+        (self.work / _JOURNAL).unlink()
+        sync_folder(self.work)
+        shutil.rmtree(self.work, ignore_errors=True)
+
+    def roll_back(self) -> None:
+        """Undo as much of `publish` as was done."""
+        journal = read_record(self.work / _JOURNAL)
+        moves = zip(_names(journal, "sources"), _names(journal, "targets"), strict=False)
+        for source, target in reversed(list(moves)):
+            if os.path.lexists(self.path / target) and not os.path.lexists(self.path / source):
+                (self.path / target).replace(self.path / source)
+        (self.work / _JOURNAL).unlink(missing_ok=True)
+
+
+@contextmanager
+def output_folder(path: Path) -> Iterator[OutputFolder]:
+    """Create and lock the destination. A run that leaves nothing to resume leaves no trace."""
+    folder = OutputFolder(path.absolute())
+    with reporting(path):
+        if "\0" in str(path) or (os.path.lexists(path) and not path.is_dir()):
+            raise WriteError(f"Cannot write to {str(path)!r}: the output must be a folder.")
+        if any(blobs.is_dir() for blobs in hub_blob_folders(folder.work)):
+            raise WriteError(f"'{path}' is in a Hugging Face cache. Choose a folder outside it.")
+        created = [parent for parent in folder.work.parents if not parent.exists()]
+        path.mkdir(parents=True, exist_ok=True)
+    with _sole_writer(folder.path):
+        try:
+            with reporting(path):
+                folder.roll_back()
+                folder.work.mkdir(exist_ok=True)
+            yield folder
+        finally:
+            with suppress(OSError):
+                if folder.work.exists():
+                    for empty in (folder.work, *created):
+                        empty.rmdir()
+
+
+@contextmanager
+def _sole_writer(folder: Path) -> Iterator[None]:
+    """Hold a lock that dies with the process, where the system has such locks."""
+    if sys.platform == "win32":
+        yield
+        return
+    import fcntl
+
+    with reporting(folder):
+        descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise WriteError(
+                f"Another run is writing to '{folder}'. Wait for it, or choose another folder."
+            ) from None
+        except OSError:
+            pass
+        yield
+    finally:
+        with suppress(OSError):  # forked workers share the descriptor, so closing is not enough
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+        os.close(descriptor)

@@ -1,0 +1,114 @@
+"""`hf://OWNER/NAME[/FILE]`: downloading what a run needs of a repository on the model hub."""
+
+import os
+import posixpath
+import re
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from jitcore.errors import InvalidModel, InvalidValue, JitcoreError, UnsupportedOperation
+from jitcore.io import checkpoint_files as files
+from jitcore.io.sniff import PICKLE_REMEDY
+
+_ADDRESS = re.compile(r"hf:[/\\]")  # pathlib drops the second slash
+_DOWNLOADS_AT_ONCE = 4
+
+
+def is_hub_address(path: str | os.PathLike[str]) -> bool:
+    return _ADDRESS.match(os.fsdecode(path)) is not None
+
+
+def download(address: str, data_files: Callable[[Path], Iterable[str]]) -> Path:
+    """Return the model's place in the hub's cache. `data_files` names an ONNX file's data."""
+    parts = re.split(r"[/\\]+", address.removeprefix("hf:").strip("/\\"))
+    if len(parts) < 2 or not files.is_inside("/".join(parts)):
+        raise InvalidValue(f"{address!r} is not of the form hf://OWNER/NAME[/FILE].")
+    try:
+        import huggingface_hub
+    except ImportError:
+        raise UnsupportedOperation(
+            f"{address} needs huggingface_hub. Install it with: pip install 'jitcore[hub]'"
+        ) from None
+    try:
+        repository = _Repository(huggingface_hub, "/".join(parts[:2]))
+        return _download(repository, "/".join(parts[2:]), address, data_files)
+    except JitcoreError:
+        raise
+    except Exception as error:  # the errors of the hub's HTTP library differ between versions
+        cause = " ".join(str(error).split()) or type(error).__name__
+        raise InvalidModel(
+            f"Cannot download {address}: {cause.rstrip('.')}. Check the name and the connection; "
+            "a private or gated model needs `hf auth login`."
+        ) from error
+
+
+class _Repository:
+    """One commit of a repository, so that its files belong together."""
+
+    def __init__(self, hub: Any, name: str) -> None:
+        self._hub, self._name = hub, name
+        try:
+            info = hub.model_info(name)
+        except Exception as error:
+            # Without a connection, an earlier download will do.
+            try:
+                root = Path(hub.snapshot_download(name, local_files_only=True, allow_patterns=[]))
+            except Exception:
+                raise error from None
+            self.names = [p.relative_to(root).as_posix() for p in root.rglob("*") if p.is_file()]
+        else:
+            self.names = [file.rfilename for file in info.siblings]
+        self._commit: str | None = None
+
+    def fetch(self, names: Iterable[str]) -> list[Path]:
+        """The first call fetches one file by branch, which the cache notes for use offline."""
+        with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+            return list(pool.map(self._fetch_one, names))
+
+    def _fetch_one(self, name: str) -> Path:
+        path = Path(self._hub.hf_hub_download(self._name, name, revision=self._commit))
+        self._commit = path.parents[name.count("/")].name
+        return path
+
+
+def _download(
+    repository: _Repository, name: str, address: str, data_files: Callable[[Path], Iterable[str]]
+) -> Path:
+    if name.endswith(files.INDEX_SUFFIX) and name in repository.names:
+        return _download_folder(repository, *posixpath.split(name), address)
+    if name not in repository.names:
+        inside = _names_in(repository, name)
+        if not inside:
+            raise InvalidModel(f"{address} does not exist. Check the name of the file.")
+        graphs = [other for other in inside if other.endswith(".onnx")]
+        if len(graphs) != 1 or any(other.endswith(files.SUFFIX) for other in inside):
+            return _download_folder(repository, name, None, address)
+        name = posixpath.join(name, graphs[0])
+    if name.endswith(files.PICKLES):
+        raise InvalidModel(f"{address} is a pickle checkpoint. {PICKLE_REMEDY}")
+    (path,) = repository.fetch([name])
+    if not name.endswith(files.SUFFIX):
+        folder = posixpath.dirname(name)
+        wanted = {posixpath.normpath(posixpath.join(folder, data)) for data in data_files(path)}
+        repository.fetch(wanted.intersection(repository.names))
+    return path
+
+
+def _names_in(repository: _Repository, folder: str) -> list[str]:
+    prefix = posixpath.join(folder, "")
+    return [name.removeprefix(prefix) for name in repository.names if name.startswith(prefix)]
+
+
+def _download_folder(repository: _Repository, folder: str, index: str | None, address: str) -> Path:
+    def fetch(names: Iterable[str]) -> list[Path]:
+        return repository.fetch(posixpath.join(folder, name) for name in names)
+
+    names = _names_in(repository, folder)
+    chosen = [index] if index else files.choose_weights(names, address)
+    (first,) = fetch(chosen[:1])
+    is_index = first.name.endswith(files.INDEX_SUFFIX)
+    shards = set(files.read_weight_map(first).values()) if is_index else set()
+    fetch([*files.choose_companions(names), *chosen[1:], *sorted(shards)])
+    return first if is_index else first.parent

@@ -1,0 +1,149 @@
+"""Which tensors of a transformers checkpoint are weights of `torch.nn.Linear` layers.
+
+A file cannot tell: an embedding, a Conv1D and a router are matrices too. transformers fills a layer
+with random numbers if its weight is packed and should not be, or the reverse. So only the layers
+listed here are packed, and tests/models/test_checkpoints.py loads every row in transformers.
+"""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from jitcore.errors import UnsupportedOperation
+
+BARE_FILE_REMEDY = "To get jitcore's own format instead, give the path of a safetensors file."
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """Linear layers are named `[prefix.]STACK.N.LAYER`. The patterns are regular expressions."""
+
+    prefix: str
+    """The base model's attribute, which transformers adds or drops to suit the class."""
+    stack: str
+    layer: str
+    renamed: Mapping[str, str] = field(default_factory=dict)
+    """What some versions of transformers call a stack or a layer once it is loaded."""
+
+    def locate(self, name: str) -> tuple[str, str, str] | None:
+        """The stack, the number and the layer that a tensor is the weight of."""
+        pattern = rf"(?:{self.prefix}\.)?({self.stack})\.([0-9]+)\.({self.layer})\.weight"
+        match = re.fullmatch(pattern, name)
+        return (match[1], match[2], match[3]) if match else None
+
+    def targets(self, names: Iterable[str]) -> list[str]:
+        """compressed-tensors' patterns for the modules of just these weights."""
+        numbers: dict[tuple[str, str], list[str]] = {}
+        for stack, number, layer in filter(None, map(self.locate, names)):
+            numbers.setdefault((stack, layer), []).append(number)
+        return [
+            rf"re:({self.prefix}\.)?{self._either(stack)}\.({'|'.join(sorted(found, key=int))})\."
+            rf"{self._either(layer)}$"
+            for (stack, layer), found in sorted(numbers.items())
+        ]
+
+    def _either(self, name: str) -> str:
+        other = self.renamed.get(name)
+        return re.escape(name) if other is None else f"({re.escape(name)}|{re.escape(other)})"
+
+
+_LLAMA = Architecture(
+    "model",
+    "layers",
+    r"self_attn\.(?:(?:[qkvo]|qkv)_proj|dense)|mlp\.(?:(?:gate|up|down|gate_up)_proj|fc[12]|c_fc|c_proj)",
+)
+_LLAMA_KIN = (
+    *("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi", "phi3"),
+    *("olmo", "olmo2", "granite", "cohere", "smollm3", "stablelm", "starcoder2"),
+    *("mixtral", "qwen2_moe", "qwen3_moe", "olmoe"),
+)
+_BERT_LAYER = (
+    r"attention\.self\.(?:query|key|value)|(?:attention\.output|intermediate|output)\.dense"
+)
+_BART_LAYER = r"(?:self|encoder)_attn\.(?:[qkv]|out)_proj|fc[12]"
+_BART = Architecture("model", r"(?:en|de)coder\.layers", _BART_LAYER)
+_VIT_NAMES = {
+    "attention.attention.query": "attention.q_proj",
+    "attention.attention.key": "attention.k_proj",
+    "attention.attention.value": "attention.v_proj",
+    "attention.output.dense": "attention.o_proj",
+    "intermediate.dense": "mlp.fc1",
+    "output.dense": "mlp.fc2",
+}
+
+ARCHITECTURES = {
+    **dict.fromkeys(_LLAMA_KIN, _LLAMA),
+    "bert": Architecture("bert", r"encoder\.layer", _BERT_LAYER),
+    "electra": Architecture("electra", r"encoder\.layer", _BERT_LAYER),
+    **dict.fromkeys(
+        ("roberta", "xlm-roberta", "camembert"),
+        Architecture("roberta", r"encoder\.layer", _BERT_LAYER),
+    ),
+    "mpnet": Architecture(
+        "mpnet", r"encoder\.layer", r"attention\.attn\.[qkvo]|(?:intermediate|output)\.dense"
+    ),
+    "distilbert": Architecture(
+        "distilbert", r"transformer\.layer", r"attention\.(?:[qkv]|out)_lin|ffn\.lin[12]"
+    ),
+    **dict.fromkeys(("bart", "mbart", "marian", "whisper", "opt"), _BART),
+    **dict.fromkeys(
+        ("t5", "mt5"),
+        Architecture(
+            "transformer",
+            r"(?:en|de)coder\.block",
+            r"layer\.[01]\.(?:Self|EncDec)Attention\.[qkvo]|layer\.[12]\.DenseReluDense\.(?:wi|wi_[01]|wo)",
+        ),
+    ),
+    "gpt_neox": Architecture(
+        "gpt_neox", "layers", r"attention\.(?:query_key_value|dense)|mlp\.dense_(?:h_to_4h|4h_to_h)"
+    ),
+    "gptj": Architecture("transformer", "h", r"attn\.(?:[qkv]|out)_proj|mlp\.fc_(?:in|out)"),
+    "bloom": Architecture(
+        "transformer",
+        "h",
+        r"self_attention\.(?:query_key_value|dense)|mlp\.dense_(?:h_to_4h|4h_to_h)",
+    ),
+    "vit": Architecture(
+        "vit",
+        r"encoder\.layer|layers",
+        "|".join(map(re.escape, (*_VIT_NAMES, *_VIT_NAMES.values()))),
+        {"encoder.layer": "layers", **_VIT_NAMES},
+    ),
+}
+
+_OBSTACLES = dict.fromkeys(
+    ("gpt2", "openai-gpt", "imagegpt"),
+    "its layers are Conv1D, and compressed-tensors packs only Linear layers",
+)
+
+
+def architecture_of(config: Mapping[str, Any]) -> tuple[Architecture, str | None]:
+    """Return the model's row, and a warning if that is a guess. Raises UnsupportedOperation."""
+    kind = str(config.get("model_type"))
+    if kind in ARCHITECTURES:
+        return ARCHITECTURES[kind], None
+    obstacle = _OBSTACLES.get(kind)
+    if any(key in config for key in ("text_config", "vision_config", "audio_config")):
+        obstacle = "it is made of several models, whose layers transformers renames as it loads"
+    if obstacle:
+        raise UnsupportedOperation(
+            f"A {kind!r} model cannot be packed for transformers: {obstacle}. {BARE_FILE_REMEDY}"
+        )
+    return _LLAMA, (
+        f"jitcore does not know the model type {kind!r}, and took layers named as Llama's for "
+        "Linear layers. Check that from_pretrained reports no missing keys."
+    )
+
+
+def why_not_linear(name: str, rank: int) -> str:
+    """The likely reason that a float tensor is in no row, for the report."""
+    if "expert" in name:
+        return "of an expert, and transformers fuses those as it loads"
+    if rank != 2:
+        return "not a matrix, and only Linear layers are packed"
+    if re.search(r"embed|\b(wte|wpe|shared|lm_head)\b", name):
+        return "an embedding or output head, which transformers may tie"
+    if re.search(r"\b(gate|router)\b", name):
+        return "a router"
+    return "not known to be a Linear layer of the model's blocks"
