@@ -8,6 +8,8 @@ import numpy as np
 from jitcore.formats import FORMATS, Array
 from jitcore.formats.scaling import widen
 
+_BAND_ELEMENTS = 1 << 17  # the temporaries of a band stay in the cache
+
 
 @dataclass(frozen=True)
 class Rounded:
@@ -29,15 +31,17 @@ class Rounded:
     def decoded(self, format: str, block_size: int | None) -> Array:
         if self.scales is None:
             return self.codes.astype(np.float32)
-        blocks = np.arange(len(self.codes)) // (block_size or len(self.codes))
-        if is_integer(format):
-            values = self.codes.astype(np.float32)
-        else:
-            values = levels_of(format)[self.codes.view(np.uint8)]
-        if self.zero_points is not None:
-            values -= self.zero_points.astype(np.float32)[blocks]
-        with np.errstate(over="ignore"):
-            values *= self.steps()[blocks]
+        values, steps = np.empty(self.codes.shape, np.float32), self.steps()
+        blocks = np.arange(len(values)) // (block_size or len(values))
+        height = max(1, _BAND_ELEMENTS // values.shape[1])
+        for start in range(0, len(values), height):
+            rows = slice(start, start + height)
+            codes, band = self.codes[rows], values[rows]
+            band[...] = codes if is_integer(format) else levels_of(format)[codes.view(np.uint8)]
+            if self.zero_points is not None:
+                band -= self.zero_points[blocks[rows]].astype(np.float32)
+            with np.errstate(over="ignore"):
+                band *= steps[blocks[rows]]
         return values
 
 

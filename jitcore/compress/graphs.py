@@ -1,7 +1,8 @@
 """Compressing the weights of a graph, one at a time."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+import itertools
+from collections.abc import Callable, Mapping
 
 from jitcore.compress.activations import Grid, insert_pairs, on_grid
 from jitcore.compress.encodings import Encoder, Plan
@@ -14,6 +15,11 @@ from jitcore.errors import UnsupportedOperation
 from jitcore.graph.editor import Editor
 from jitcore.graph.nodes import home_of, is_op, operand
 from jitcore.graph.opsets import obstacle, raise_opset
+from jitcore.io.readahead import ReadAhead
+from jitcore.memory import default_pool
+
+# What the pool may keep between two weights, in multiples of the largest.
+_CACHED_WEIGHTS = 3
 
 
 def opset_ceiling(editor: Editor, config: Config) -> int:
@@ -71,11 +77,11 @@ def compress_weights(
     rounder: Rounder,
     grids: Mapping[str, Grid],
     progress: Callable[[int, int], None],
-) -> Iterator[TensorReport]:
-    """Compress each weight in the model's present opset, and yield a record of every tensor."""
+) -> list[TensorReport]:
+    """Compress each weight in the model's present opset, and return a record of every tensor."""
     planner = Planner(editor, config, editor.opset, grids)
-    candidates = list(planner.candidates())
-    static = (plan for plan in planner.plans() if plan.scheme.activations == "static")
+    candidates, plans = list(planner.candidates()), list(planner.plans())
+    static = (plan for plan in plans if plan.scheme.activations == "static")
     convs = {plan.readers[0].node for plan in static if is_op(plan.readers[0].node, "Conv")}
     # By name, which a value keeps when its node is rebuilt.
     shared = {a.name or "": b.name or "" for a, b in on_grid(editor.model, convs).items()}
@@ -83,14 +89,27 @@ def compress_weights(
         **grids,
         **{name: grids[source] for name, source in shared.items() if source in grids},
     }
-    for done, (value, tensor) in enumerate(candidates):
-        progress(done, len(candidates))
-        try:
-            yield _compress(planner.plan(value, tensor), editor, rounder, own_grids)
-        except NotAWeight as reason:
-            format = tensor.dtype.numpy().name
-            yield TensorReport.left_alone(value.name or "", format, tensor.nbytes, str(reason))
+    records = []
+    upcoming = {now.value: then.tensor for now, then in itertools.pairwise(plans)}
+    most_cached = _CACHED_WEIGHTS * max((plan.tensor.nbytes for plan in plans), default=0)
+    # Fresh pages for each weight would cost more than rounding it.
+    with default_pool() as pool, ReadAhead() as reader:
+        for done, (value, tensor) in enumerate(candidates):
+            progress(done, len(candidates))
+            try:
+                plan = planner.plan(value, tensor)
+                reader.advance(upcoming.get(value))
+                record = _compress(plan, editor, rounder, own_grids)
+            except NotAWeight as reason:
+                format = tensor.dtype.numpy().name
+                record = TensorReport.left_alone(
+                    value.name or "", format, tensor.nbytes, str(reason)
+                )
+            records.append(record)
+            if pool.stats().bytes_cached > most_cached:
+                pool.trim()
     insert_pairs({name: own_grids[name] for name in shared if name in own_grids}, editor)
+    return records
 
 
 def _compress(

@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from jitcore import runtime
+from jitcore.graph.footprint import memory_shortage
 from jitcore.graph.nodes import Array, attribute, defined_in
 from jitcore.io.models import copy_model, stage_model
 
@@ -16,6 +17,8 @@ Feed = dict[str, Any]
 
 @contextmanager
 def loaded(model: ir.Model) -> Iterator[runtime.Session]:
+    if shortage := memory_shortage(model):
+        raise runtime.RunError(f"{runtime.OUT_OF_MEMORY}: {shortage}")
     with stage_model(model, None) as staged:
         yield runtime.Session(staged.path)
 

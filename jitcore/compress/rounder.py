@@ -84,7 +84,9 @@ def checked_values(plan: Plan) -> Array:
 
 
 def _plain(matrix: Array, scheme: Scheme, by_columns: bool) -> Rounded:
-    """In the order in which the codes will be stored, which saves transposing them."""
+    """In the order in which the floats lie, or else in that in which the codes will be stored."""
+    if matrix.flags.c_contiguous != matrix.flags.f_contiguous:
+        by_columns = matrix.flags.f_contiguous
     stored = np.ascontiguousarray(matrix.T if by_columns else matrix)
     if scheme.granularity is None:
         narrow, error = narrowed(stored, scheme.format)

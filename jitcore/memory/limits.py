@@ -1,4 +1,4 @@
-"""How much a pool may cache."""
+"""How much memory this process may use, and how much of it a pool may cache."""
 
 import operator
 import os
@@ -29,6 +29,21 @@ def check_cap(max_cached_bytes: int | None) -> int:
     if cap < 0:
         raise InvalidValue(f"max_cached_bytes must be 0 (cache nothing) or more, got {cap}")
     return cap
+
+
+def memory_left(proc: Path = Path("/proc")) -> int | None:
+    """How many more bytes this process can take, or None where no bound is known."""
+    used = sum(_sizes(proc / "self" / "status", "RssAnon", "RssShmem"))
+    bounds = [max(limit - used, 0) for limit in memory_limits()]
+    return min([*bounds, *_sizes(proc / "meminfo", "MemAvailable")], default=None)
+
+
+def _sizes(table: Path, *keys: str) -> Iterator[int]:
+    with suppress(OSError, ValueError):
+        for line in table.read_text(errors="replace").splitlines():
+            key, _, size = line.partition(":")
+            if key in keys:
+                yield int(size.removesuffix("kB")) * 1024
 
 
 def memory_limits() -> Iterator[int]:

@@ -120,9 +120,9 @@ class Job:
                 staging = stage_model(model, self.output, external_data=self.external_data)
                 staged = stack.enter_context(staging)
             if verifies:
-                check = _verify(original, staged.path, done, self.config)
+                check = _verify(original, model, staged.path, done, self.config)
             if self.benchmark:
-                latency = _time(original, staged.path, done)
+                latency = _time(original, model, staged.path, done)
             result = to_proto(model) if original.source.is_proto else model
             if self.output is not None:
                 staged.commit()
@@ -193,14 +193,16 @@ class Job:
         )
 
 
-def _verify(original: Original, result: Path, done: Schedule, config: Config) -> Verification:
+def _verify(
+    original: Original, result: ir.Model, written: Path, done: Schedule, config: Config
+) -> Verification:
     progress, exact = done.workspace.progress, done.workspace.exact
     progress("verification", 0, 2)
     if done.lossy and exact is not None:
         original.verify(exact, lossy=False)
     progress("verification", 1, 2)
     unseen = done.workspace.tuning.held_out if done.lossy and done.workspace.tuning else None
-    check = original.verify(result, lossy=done.lossy, samples=unseen, metric=config.metric)
+    check = original.verify(result, written, lossy=done.lossy, samples=unseen, metric=config.metric)
     progress("verification", 2, 2)
     if done.lossy and config.max_error is not None and (check.error or 0) > config.max_error:
         raise VerificationError(
@@ -214,10 +216,10 @@ def _verify(original: Original, result: Path, done: Schedule, config: Config) ->
     return check
 
 
-def _time(original: Original, result: Path, done: Schedule) -> Latency | None:
+def _time(original: Original, result: ir.Model, written: Path, done: Schedule) -> Latency | None:
     done.workspace.progress("benchmark", 0, 1)
     try:
-        return original.time(result)
+        return original.time(result, written)
     except runtime.RunError as error:
         done.workspace.note(f"The models could not be timed: {error}")
         return None

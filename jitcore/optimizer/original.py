@@ -7,8 +7,10 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from jitcore.graph.footprint import memory_shortage
 from jitcore.io.models import stage_model
 from jitcore.optimizer.sources import GraphSource
+from jitcore.runtime import OUT_OF_MEMORY, RunError
 from jitcore.verify import Latency, Metric, Samples, Verification, measure_latency, verify
 
 
@@ -27,27 +29,35 @@ class Original(ExitStack):
 
     def verify(
         self,
-        result: Path | ir.Model,
+        result: ir.Model,
+        written: Path | None = None,
         *,
         lossy: bool,
         samples: Samples | None = None,
         metric: Metric = "rel_l2",
     ) -> Verification:
-        """On `samples` if they are given, and otherwise on all there are."""
-        if isinstance(result, ir.Model):
-            with stage_model(result, None) as staged:
-                return self.verify(staged.path, lossy=lossy, samples=samples, metric=metric)
-        model, shapes = self.source.model, self._shapes
-        return verify(
-            model,
-            self.path,
-            result,
-            samples=samples or self.samples,
-            lossy=lossy,
-            input_shapes=shapes,
-            metric=metric,
-        )
+        """On `samples`, or else on all there are. `written` is a file of `result`."""
+        model = self.source.model
+        for name, loaded in (("original", model), ("result", result)):
+            if shortage := memory_shortage(loaded):
+                return Verification.skipped(
+                    f"there is not enough memory to load the {name}: {shortage}",
+                    "run 'jitcore compare' on the two models where there is more memory",
+                )
+        with ExitStack() as stack:
+            return verify(
+                model,
+                self.path,
+                written or stack.enter_context(stage_model(result, None)).path,
+                samples=samples or self.samples,
+                lossy=lossy,
+                input_shapes=self._shapes,
+                metric=metric,
+            )
 
-    def time(self, result: Path) -> Latency:
+    def time(self, result: ir.Model, written: Path) -> Latency:
+        """Raises RunError."""
         model, shapes = self.source.model, self._shapes
-        return measure_latency(model, self.path, result, samples=self.samples, input_shapes=shapes)
+        if shortage := memory_shortage(model, result):
+            raise RunError(f"{OUT_OF_MEMORY} to hold both: {shortage}")
+        return measure_latency(model, self.path, written, samples=self.samples, input_shapes=shapes)

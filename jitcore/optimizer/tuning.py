@@ -158,7 +158,7 @@ class _Tuner:
             settings, model = self._settings(choices), copy_model(self._model)
             editor = Editor(model)
             raise_opset_for(editor, settings)
-            list(compress_weights(editor, settings, rounder, self._grids, lambda *_: None))
+            compress_weights(editor, settings, rounder, self._grids, lambda *_: None)
             editor.finish()
             with loaded(model) as session:
                 try:

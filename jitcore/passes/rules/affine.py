@@ -102,17 +102,30 @@ def _rounded(exact: Array, like: Array) -> Array | None:
     return rounded
 
 
-def _scale_channels(layer: _Layer, weights: Array, scale: Array) -> Array:
-    node, wide = layer.node, weights.astype(np.float64)
+def _product(weights: Array, factors: Array) -> Array | None:
+    """`_rounded` of the exact product. Only one that is all near zero is held in float64."""
+    rounded, limits = np.empty(weights.shape, weights.dtype), np.finfo(weights.dtype)
+    np.multiply(weights, factors, out=rounded, dtype=np.float64, casting="same_kind")
+    largest = np.maximum(rounded.max(initial=0), -rounded.min(initial=0))
+    if not np.isfinite(largest):
+        return None
+    if largest > limits.tiny / limits.eps:
+        return rounded
+    return _rounded(weights.astype(np.float64) * factors, weights)
+
+
+def _scale_channels(layer: _Layer, weights: Array, scale: Array) -> Array | None:
+    node = layer.node
     if scale.size == 1 or node.op_type == "MatMul":
-        return wide * scale
+        return _product(weights, scale)
     if node.op_type == "ConvTranspose":
         groups = attribute(node, "group", 1)
-        grouped = wide.reshape(groups, len(wide) // groups, wide.shape[1], -1)
-        return (grouped * scale.reshape(groups, 1, -1, 1)).reshape(wide.shape)
+        grouped = weights.reshape(groups, len(weights) // groups, weights.shape[1], -1)
+        product = _product(grouped, scale.reshape(groups, 1, -1, 1))
+        return None if product is None else product.reshape(weights.shape)
     if node.op_type == "Gemm" and not attribute(node, "transB"):
-        return wide * scale
-    return wide * scale.reshape(-1, *[1] * (wide.ndim - 1))
+        return _product(weights, scale)
+    return _product(weights, scale.reshape(-1, *[1] * (weights.ndim - 1)))
 
 
 def _rebuilt(
@@ -136,7 +149,7 @@ def _rebuilt(
         if added > max(g.spare_bytes, 0) + freed:
             return None
         with np.errstate(all="ignore"):
-            if (new_weights := _rounded(_scale_channels(layer, weights, gain), weights)) is None:
+            if (new_weights := _scale_channels(layer, weights, gain)) is None:
                 return None
     if shift.any() or (biases is not None and np.any(scale != 1)):
         old = 0 if biases is None else biases.astype(np.float64) * attribute(node, "beta", 1)

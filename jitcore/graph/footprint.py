@@ -1,0 +1,40 @@
+"""Whether onnxruntime can load a model. A process that tries and fails is killed without a word."""
+
+import onnx_ir as ir
+
+from jitcore.graph.inference import Inference
+from jitcore.graph.nodes import defined_in, graphs_in, is_op, reads, tensor_of, walk
+from jitcore.memory.limits import memory_left
+
+# onnxruntime repacks each matrix, and its allocator holds on to some of what it frees.
+_SLACK = 1.25
+
+
+def runtime_bytes(model: ir.Model) -> int:
+    """Estimate onnxruntime's peak while it loads the model. The activations of a run come on top.
+
+    It computes whatever follows from constants, such as the steps of a decoder, and holds all of
+    that at once.
+    """
+    graphs = [model.graph, *(function.graph for function in model.functions.values())]
+    sizes = {
+        value: tensor.nbytes
+        for outer in graphs
+        for graph in graphs_in(outer)
+        for value in defined_in(graph)
+        if (tensor := tensor_of(value) if value.producer() else value.const_value) is not None
+    }
+    inference = Inference(model)
+    for node in walk(model.graph):
+        given = reads(node)
+        if given and all(value in sizes for value in given) and not is_op(node, "DequantizeLinear"):
+            sizes |= {value: inference.fact(value).nbytes or 0 for value in node.outputs}
+    return int(_SLACK * sum(sizes.values())) + 2 * max(sizes.values(), default=0)
+
+
+def memory_shortage(*models: ir.Model) -> str | None:
+    """Say how much is needed and how much is left, if these models do not fit side by side."""
+    needed, left = sum(map(runtime_bytes, models)), memory_left()
+    if left is None or needed <= left:
+        return None
+    return f"onnxruntime would need about {needed / 1e6:,.0f} MB, and {left / 1e6:,.0f} MB are left"

@@ -1,0 +1,51 @@
+import math
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from jitcore.cpu import get_num_threads, set_num_threads
+from jitcore.cpu.measuring import extremes, sums_of_squares
+
+SIZE = 2 * 2**19 + 37  # two pieces for the kernel, and a rest for NumPy
+VALUES = np.random.default_rng(0).standard_normal(SIZE, np.float32)
+SLOW_TYPES = [np.float16, ml_dtypes.bfloat16, np.float64]
+TYPES = [np.float32, *(pytest.param(dtype, marks=pytest.mark.slow) for dtype in SLOW_TYPES)]
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+def test_an_extreme_or_a_nan_is_found_wherever_it_is(dtype):
+    plain = VALUES.astype(dtype)
+    low, high = float(plain.astype(np.float64).min()), float(plain.astype(np.float64).max())
+    assert extremes(plain) == (low, high)
+    for index in (0, 63, 2**19 - 1, 2**19, SIZE - 38, SIZE - 1):
+        for odd, expected in (
+            (-96, (-96, high)),
+            (math.inf, (low, math.inf)),
+            (math.nan, (math.nan, math.nan)),
+        ):
+            values = plain.copy()
+            values[index] = odd
+            np.testing.assert_equal(extremes(values), expected)
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+def test_sums_are_those_of_float64_on_any_number_of_threads(dtype):
+    values, others = VALUES.astype(dtype), (VALUES * 1.01).astype(dtype)
+    exact = values.astype(np.float64)
+    expected = np.sum(exact**2), np.sum((exact - others.astype(np.float64)) ** 2)
+    sums = sums_of_squares(values, others)
+    assert sums == pytest.approx(expected, rel=1e-12)
+    threads = get_num_threads()
+    try:
+        set_num_threads(1)
+        assert sums_of_squares(values, others) == sums
+    finally:
+        set_num_threads(threads)
+
+
+def test_the_largest_floats_do_not_overflow_and_strides_do_not_matter():
+    values = np.full((1024, 1024), 3e38, np.float32)
+    values[0] = 0
+    signal, noise = sums_of_squares(values.T, np.ascontiguousarray(values.T))
+    assert (signal, noise) == (pytest.approx(1023 * 1024 * 9e76), 0)
