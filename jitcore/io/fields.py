@@ -71,22 +71,21 @@ def read_type(proto: onnx.TypeProto) -> tuple[ir.TypeProtocol | None, ir.Shape |
     if kind is None:
         return None, None
     denotation = text(proto.denotation) or None
-    if kind == "tensor_type":
-        tensor = proto.tensor_type
+    if kind in ("tensor_type", "sparse_tensor_type"):
+        tensor = getattr(proto, kind)
         shape = _read_shape(tensor.shape) if tensor.HasField("shape") else None
         if not tensor.elem_type and shape is None:
             return None, None
-        return ir.TensorType(data_type(tensor.elem_type), denotation=denotation), shape
+        layout = ir.TensorType if kind == "tensor_type" else ir.SparseTensorType
+        return layout(data_type(tensor.elem_type), denotation=denotation), shape
     if kind in ("sequence_type", "optional_type"):
         element, shape = read_type(getattr(proto, kind).elem_type)
         if element is not None and not isinstance(element, VerbatimType):
             container = ir.SequenceType if kind == "sequence_type" else ir.OptionalType
             return container(element, denotation=denotation), shape
-    elif kind != "map_type":
-        return (
-            ir.serde.deserialize_type_proto_for_type(proto),
-            ir.serde.deserialize_type_proto_for_shape(proto),
-        )
+    elif kind == "opaque_type":
+        domain, name = text(proto.opaque_type.domain), text(proto.opaque_type.name)
+        return ir.OpaqueType(domain or None, name or None, denotation=denotation), None
     return VerbatimType(proto), None
 
 

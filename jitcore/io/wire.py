@@ -16,8 +16,8 @@ SMALL = 1024
 Buffer = bytes | mmap.mmap
 
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
-_DATA_TYPE, _FLOAT_DATA, _RAW_DATA = 2, 4, 9
-_FLOAT = b"\x01"
+_DATA_TYPE, _RAW_DATA = 2, 9
+_FLOAT_FIELDS = {4: b"\x01", 10: b"\x0b"}  # float_data and double_data, with their data types
 _MAX_DEPTH = 100  # the protobuf library's own limit
 _PLACEHOLDER = struct.Struct(f"<QQ{SMALL + 1 - 16}x")
 
@@ -122,12 +122,13 @@ class _Rewriter:
         return [*pieces, self._data[copied:end]] if pieces else []
 
     def _is_raw_floats(self, field: _Field, start: int, end: int) -> bool:
-        """A float tensor's one packed `float_data`, as older exporters write, equals `raw_data`."""
-        if field.number != _FLOAT_DATA:
+        """A float tensor's one packed list of floats, as older exporters write, is `raw_data`."""
+        if field.number not in _FLOAT_FIELDS:
             return False
         fields = list(self._fields(start, end))
         types = [self._data[f.start : f.end] for f in fields if f.number == _DATA_TYPE]
-        return types == [_FLOAT] and sum(f.number in (_FLOAT_DATA, _RAW_DATA) for f in fields) == 1
+        lists = sum(f.number in (field.number, _RAW_DATA) for f in fields)
+        return types == [_FLOAT_FIELDS[field.number]] and lists == 1
 
     def _skip(self, position: int, end: int, wanted: Container[int]) -> int:
         """Hurry past plain short fields, which most are, but not past a large wanted one."""

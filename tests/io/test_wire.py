@@ -1,12 +1,15 @@
+import numpy as np
 import onnx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from onnx import helper, numpy_helper
 
 from jitcore.errors import InvalidModel
 from jitcore.io import wire
 from jitcore.io.models import from_proto, read_model, serialized_size, to_proto
-from tests.io.builders import linear, weights_everywhere
+from jitcore.io.weights import FileTensor
+from tests.io.builders import info, linear, model_of, save, weights_everywhere
 
 MODEL = weights_everywhere().SerializeToString()
 
@@ -34,6 +37,36 @@ def test_cutting_and_splicing_restores_the_bytes(tensors):
     assert wire.total_size(pieces) == len(data)
     gaps = sum(isinstance(piece, wire.Gap) for piece in pieces)
     assert gaps == sum(size > wire.SMALL for size, _, _ in tensors)
+
+
+@settings(max_examples=40, deadline=None)
+@given(
+    st.sampled_from(["float32", "float64", "float16", "int64", "uint8", "complex64"]),
+    SIZES,
+    st.booleans(),
+)
+def test_a_tensor_reads_as_onnx_reads_it_in_any_field(tmp_path_factory, dtype, nbytes, raw):
+    values = np.random.default_rng(nbytes).random(nbytes // np.dtype(dtype).itemsize) * 200
+    values, kind = values.astype(dtype), helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    stored = [helper.make_tensor("w", kind, values.shape, values, raw=raw)]
+    path = tmp_path_factory.getbasetemp() / "typed.onnx"
+    save(model_of([], [info("x")], [info("x")], initializer=stored), path)
+    tensor = read_model(path).graph.initializers["w"].const_value
+    expected = numpy_helper.to_array(onnx.load(path).graph.initializer[0])
+    np.testing.assert_array_equal(tensor.numpy(), expected, strict=True)
+    is_bytes = raw or dtype in ("float32", "float64")
+    assert isinstance(tensor, FileTensor) == (is_bytes and values.nbytes > wire.SMALL)
+
+
+def test_names_in_rare_types_need_not_be_utf8(tmp_path):
+    opaque = onnx.TypeProto(denotation="@@")
+    opaque.opaque_type.name = opaque.opaque_type.domain = "@@"
+    sparse = helper.make_sparse_tensor_type_proto(onnx.TensorProto.FLOAT, ["@@"], ["@@"])
+    inputs = [helper.make_value_info("a", opaque), helper.make_value_info("b", sparse)]
+    path = tmp_path / "m.onnx"
+    path.write_bytes(model_of([], inputs, inputs).SerializeToString().replace(b"@@", b"H\x92"))
+    a, b = (value.type for value in to_proto(read_model(path)).graph.input)
+    assert a.opaque_type.name == b.sparse_tensor_type.shape.dim[0].dim_param == "H\\x92"
 
 
 def test_concatenated_messages_merge_as_protobuf_merges_them(tmp_path):
