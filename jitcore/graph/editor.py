@@ -32,6 +32,8 @@ MAX_GROWTH = 1024
 _SHARED_BYTES = 256
 """Equal new constants up to this size are stored once."""
 
+_MANY_INPUTS = 64
+
 
 class Editor:
     """Builds nodes in front of an anchor, and swaps them in for old ones."""
@@ -193,7 +195,7 @@ class Editor:
         if uses := old.uses():
             self._inference.hand_over(old, new)
             for node, index in uses:
-                node.replace_input_with(index, new)
+                _rewire(node, index, new)
             self.discard_unused([old])
 
     def hoist(self, node: ir.Node) -> None:
@@ -207,7 +209,7 @@ class Editor:
 
     def set_input(self, node: ir.Node, index: int, value: ir.Value | None) -> None:
         old = node.inputs[index]
-        node.replace_input_with(index, value)
+        _rewire(node, index, value)
         for output in node.outputs:
             self._inference.forget(output)
         self.discard_unused([old])
@@ -268,7 +270,23 @@ class Editor:
             if is_new and maker and replaced and maker not in self._twins:
                 maker.name = replaced.name
         self._inference.hand_over(old, new)
+        for reader, index in old.uses():
+            _rewire(reader, index, new)
         old.replace_all_uses_with(new, replace_graph_outputs=True)
+
+
+def _rewire(node: ir.Node, index: int, value: ir.Value | None) -> None:
+    """`replace_input_with` copies inputs in a Python loop: seconds, for a Sum of thousands."""
+    if len(node.inputs) < _MANY_INPUTS or node.device_configurations:
+        node.replace_input_with(index, value)
+        return
+    inputs = list(node.inputs)
+    old, inputs[index] = inputs[index], value
+    node._inputs = tuple(inputs)
+    if old is not None:
+        old._remove_usage(node, index)
+    if value is not None:
+        value._add_usage(node, index)
 
 
 def _as_tensor(array: Array) -> ir.TensorProtocol:

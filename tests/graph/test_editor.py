@@ -47,3 +47,17 @@ class TestFactsDownstream:
         body = "a = Constant<value_floats = [1.0, 1.0, 2.0, 2.0]>() b = Resize(x, , a) y = Relu(b)"
         before, after = edited(body, "a", lambda g, _: g.constant(np.ones(4, np.float32)), how)
         assert (before.shape, after.shape) == ((1, 2, 8, 8), (1, 2, 4, 4))
+
+
+@pytest.mark.parametrize("width", [3, 100])
+def test_a_reader_of_many_values_is_rewired_like_any_other(width):
+    others = ", x" * (width - 3)
+    model = from_proto(
+        build(f"(float[4] x) => (float[4] y) {{ a = Neg(x) y = Sum(a, x, a{others}) }}")
+    )
+    (x,), (negation, total), editor = model.graph.inputs, model.graph, Editor(model)
+    editor.move_to(negation)
+    editor.replace(negation, [x])
+    assert list(model.graph) == [total]
+    assert total.inputs == (x,) * width
+    assert sorted(index for _, index in x.uses()) == list(range(width))
