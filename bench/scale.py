@@ -20,10 +20,11 @@ from bench.harness import Skip, require
 from bench.large_models import CONTAINERS, Chain, Container
 from bench.results import SUBJECT, Entry, Figures, Goal, Result, Row
 from bench.tools import Tool, compare, ours, peer, rel_l2
+from jitcore.io.atomic import sync_folder
 
 FULL, TENTH = Chain(64, 4096), Chain(6, 4096)
 TINY = Chain(1, 256)
-ROUNDS = 3
+ROUNDS = 3  # for the two whose times are judged
 PEAK_MB = 700
 PEAK_GROWTH = 1.1  # "the same", allowing for the allocator
 TIME_OVER_COPY = 1.5
@@ -52,10 +53,10 @@ def compressing(container: Container) -> Result:
     """Compress generated models of two sizes, in turns with copying the larger."""
     require("onnxruntime")
     runners = {
-        SUBJECT: (COMPRESS, FULL),
-        SMALLER: (COMPRESS, TENTH),
-        COPY: (_copying(), FULL),
-        FLUSHED_COPY: (_copying("flush"), FULL),
+        SUBJECT: (COMPRESS, FULL, ROUNDS),
+        SMALLER: (COMPRESS, TENTH, 1),
+        COPY: (_copying(), FULL, ROUNDS),
+        FLUSHED_COPY: (_copying("flush"), FULL, 1),
     }
     entries = {name: Entry(name) for name in runners}
     runs: dict[str, list[tuple[float, float, int]]] = {name: [] for name in runners}
@@ -63,9 +64,9 @@ def compressing(container: Container) -> Result:
         sources = _generate(container, Path(scratch))
         target = Path(scratch, "out", container.filename)
         for turn in range(ROUNDS):
-            for name, (tool, chain) in runners.items():
+            for name, (tool, chain, rounds) in runners.items():
                 entry = entries[name]
-                if entry.faulty:
+                if entry.faulty or turn >= rounds:
                     continue
                 try:
                     if turn == 0 and name == SUBJECT:
@@ -76,7 +77,7 @@ def compressing(container: Container) -> Result:
                     entry.failed = str(fault)
                     continue
                 entry.figures["bytes"] = sum(f.stat().st_size for f in target.parent.iterdir())
-                if tool is COMPRESS and turn == ROUNDS - 1:
+                if tool is COMPRESS and turn == rounds - 1:
                     expected = chain.output(chain.weights())
                     error = rel_l2([expected], [container.run(chain, target)])
                     entry.figures["rel_l2"] = error
@@ -121,6 +122,7 @@ def _copying(*options: str) -> Tool:
 def _run(tool: Tool, source: Path, target: Path) -> tuple[float, int]:
     shutil.rmtree(target.parent, ignore_errors=True)
     target.parent.mkdir()
+    sync_folder(target.parent)  # so that freeing the last output is not part of this run
     return process.measure(tool.command(str(source), str(target)))
 
 
