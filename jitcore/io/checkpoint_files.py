@@ -16,10 +16,11 @@ CONFIG, SINGLE, INDEX = "config.json", "model.safetensors", "model.safetensors.i
 SUFFIX, INDEX_SUFFIX = ".safetensors", ".safetensors.index.json"
 PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pickle")
 
-_WEIGHTS = (
+_BULK = (
     *PICKLES,
     *(SUFFIX, ".index.json", ".onnx", ".onnx_data", ".data", ".ort", ".h5", ".keras", ".msgpack"),
     *(".ot", ".gguf", ".tflite", ".pb", ".mlmodel", ".nemo", ".engine", ".tar", ".zip", ".gz"),
+    *(".parquet", ".arrow"),
 )
 _LOG_FOLDERS = ("runs", "logs", "wandb", "__pycache__")
 _NUMBERED = re.compile(r"(.*)-\d+-of-(\d+)\.safetensors")
@@ -69,7 +70,7 @@ def choose_companions(names: Collection[str]) -> list[str]:
     """The tokenizer, the licence and the like: all but weights, logs and hidden files."""
     paths = [PurePosixPath(name) for name in sorted(names)]
     paths = [path for path in paths if not any(part.startswith(".") for part in path.parts)]
-    other_models = {path.parts[0] for path in paths if path.name.lower().endswith(_WEIGHTS)}
+    other_models = {path.parts[0] for path in paths if path.name.lower().endswith(_BULK)}
     return [
         str(path)
         for path in paths

@@ -14,6 +14,8 @@ from jitcore.errors import UnsupportedOperation
 
 BARE_FILE_REMEDY = "To get jitcore's own format instead, give the path of a safetensors file."
 
+_EXPERT = re.compile(r"\.experts\.[0-9]+\.")
+
 
 @dataclass(frozen=True)
 class Architecture:
@@ -34,12 +36,12 @@ class Architecture:
 
     def targets(self, names: Iterable[str]) -> list[str]:
         """compressed-tensors' patterns for the modules of just these weights."""
-        numbers: dict[tuple[str, str], list[str]] = {}
+        numbers: dict[tuple[str, str], set[str]] = {}
         for stack, number, layer in filter(None, map(self.locate, names)):
-            numbers.setdefault((stack, layer), []).append(number)
+            every_expert = re.sub(r"(?<=experts\\\.)[0-9]+", "[0-9]+", self._either(layer))
+            numbers.setdefault((self._either(stack), every_expert), set()).add(number)
         return [
-            rf"re:({self.prefix}\.)?{self._either(stack)}\.({'|'.join(sorted(found, key=int))})\."
-            rf"{self._either(layer)}$"
+            rf"re:({self.prefix}\.)?{stack}\.({'|'.join(sorted(found, key=int))})\.{layer}$"
             for (stack, layer), found in sorted(numbers.items())
         ]
 
@@ -56,7 +58,12 @@ _LLAMA = Architecture(
 _LLAMA_KIN = (
     *("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi", "phi3"),
     *("olmo", "olmo2", "granite", "cohere", "smollm3", "stablelm", "starcoder2"),
-    *("mixtral", "qwen2_moe", "qwen3_moe", "olmoe"),
+)
+_MIXTURE = Architecture(
+    "model",
+    "layers",
+    rf"{_LLAMA.layer}|block_sparse_moe\.experts\.[0-9]+\.w[123]"
+    r"|mlp\.(?:experts\.[0-9]+|shared_expert)\.(?:gate|up|down)_proj",
 )
 _BERT_LAYER = (
     r"attention\.self\.(?:query|key|value)|(?:attention\.output|intermediate|output)\.dense"
@@ -74,6 +81,7 @@ _VIT_NAMES = {
 
 ARCHITECTURES = {
     **dict.fromkeys(_LLAMA_KIN, _LLAMA),
+    **dict.fromkeys(("mixtral", "qwen2_moe", "qwen3_moe", "olmoe"), _MIXTURE),
     "bert": Architecture("bert", r"encoder\.layer", _BERT_LAYER),
     "electra": Architecture("electra", r"encoder\.layer", _BERT_LAYER),
     **dict.fromkeys(
@@ -87,14 +95,6 @@ ARCHITECTURES = {
         "distilbert", r"transformer\.layer", r"attention\.(?:[qkv]|out)_lin|ffn\.lin[12]"
     ),
     **dict.fromkeys(("bart", "mbart", "marian", "whisper", "opt"), _BART),
-    **dict.fromkeys(
-        ("t5", "mt5"),
-        Architecture(
-            "transformer",
-            r"(?:en|de)coder\.block",
-            r"layer\.[01]\.(?:Self|EncDec)Attention\.[qkvo]|layer\.[12]\.DenseReluDense\.(?:wi|wi_[01]|wo)",
-        ),
-    ),
     "gpt_neox": Architecture(
         "gpt_neox", "layers", r"attention\.(?:query_key_value|dense)|mlp\.dense_(?:h_to_4h|4h_to_h)"
     ),
@@ -112,13 +112,25 @@ ARCHITECTURES = {
     ),
 }
 
-_OBSTACLES = dict.fromkeys(
-    ("gpt2", "openai-gpt", "imagegpt"),
-    "its layers are Conv1D, and compressed-tensors packs only Linear layers",
-)
+_OBSTACLES = {
+    **dict.fromkeys(
+        ("gpt2", "openai-gpt", "imagegpt"),
+        "its layers are Conv1D, and compressed-tensors packs only Linear layers",
+    ),
+    **dict.fromkeys(
+        ("t5", "mt5", "umt5", "longt5"), "transformers fails to load it once a layer is packed"
+    ),
+}
 
 
-def architecture_of(config: Mapping[str, Any]) -> tuple[Architecture, str | None]:
+def is_expert(name: str) -> bool:
+    """Whether it is of one expert among many, which transformers fuses as it loads."""
+    return _EXPERT.search(name) is not None
+
+
+def architecture_of(
+    config: Mapping[str, Any], names: Iterable[str]
+) -> tuple[Architecture, str | None]:
     """Return the model's row, and a warning if that is a guess. Raises UnsupportedOperation."""
     kind = str(config.get("model_type"))
     if kind in ARCHITECTURES:
@@ -126,6 +138,8 @@ def architecture_of(config: Mapping[str, Any]) -> tuple[Architecture, str | None
     obstacle = _OBSTACLES.get(kind)
     if any(key in config for key in ("text_config", "vision_config", "audio_config")):
         obstacle = "it is made of several models, whose layers transformers renames as it loads"
+    elif any(map(is_expert, names)):
+        obstacle = "jitcore does not know how transformers fuses its experts"
     if obstacle:
         raise UnsupportedOperation(
             f"A {kind!r} model cannot be packed for transformers: {obstacle}. {BARE_FILE_REMEDY}"
@@ -138,8 +152,6 @@ def architecture_of(config: Mapping[str, Any]) -> tuple[Architecture, str | None
 
 def why_not_linear(name: str, rank: int) -> str:
     """The likely reason that a float tensor is in no row, for the report."""
-    if "expert" in name:
-        return "of an expert, and transformers fuses those as it loads"
     if rank != 2:
         return "not a matrix, and only Linear layers are packed"
     if re.search(r"embed|\b(wte|wpe|shared|lm_head)\b", name):

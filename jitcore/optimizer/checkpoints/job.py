@@ -47,6 +47,11 @@ def optimize_checkpoint(job: Job, path: Path, executor: Executor | None) -> Resu
         # First, because it restores an input that a killed run was replacing.
         folder = stack.enter_context(output_folder(output)) if is_folder(path) else None
         checkpoint = open_checkpoint(path)
+        if all(why_not_on_checkpoints(step, job.config) for step in job.passes):
+            raise UnsupportedOperation(
+                f"'{path}' is a safetensors checkpoint, which has no graph to clean, and "
+                "compression is off. Ask for it with --weights int8."
+            )
         layout, notes = _choose_layout(checkpoint, job.config)
         writing = Writing(checkpoint, layout, job.config, executor, progress)
         written = writing.to_file(output) if folder is None else writing.to_folder(folder)
@@ -73,11 +78,6 @@ def _checked_output(job: Job, path: Path) -> Path:
             f"A checkpoint has no graph, so it cannot take {', '.join(unfit)}. Leave that out, or "
             "export the model to ONNX."
         )
-    if all(why_not_on_checkpoints(step, config) for step in job.passes):
-        raise UnsupportedOperation(
-            f"'{path}' is taken for a safetensors checkpoint, which has no graph to clean, and "
-            "compression is off. Ask for it with --weights int8, or give an ONNX file."
-        )
     if job.output is None:
         raise InvalidValue(
             "A checkpoint goes from disk to disk, so it needs an output. To compress tensors in "
@@ -85,7 +85,10 @@ def _checked_output(job: Job, path: Path) -> Path:
         )
     output = as_path(job.output)
     if output.suffix == ".onnx":
-        raise InvalidValue(f"A checkpoint does not become ONNX. Give '{output}' another name.")
+        raise InvalidValue(
+            f"'{path}' is a folder or a safetensors file, which does not become ONNX. Give the "
+            f"path of an .onnx file, or another name than '{output}'."
+        )
     if is_folder(path) and output.suffix == ".safetensors":
         raise InvalidValue(f"A folder comes out as a folder, not as '{output}'. {BARE_FILE_REMEDY}")
     return output
@@ -95,7 +98,8 @@ def _choose_layout(checkpoint: Checkpoint, config: Config) -> tuple[Layout, list
     if checkpoint.config is None:
         return SavedLayout(), []
     packed.check_formats(config)
-    architecture, warning = architecture_of(checkpoint.config)
+    names = (name for shard in checkpoint.shards for name in shard.tensors)
+    architecture, warning = architecture_of(checkpoint.config, names)
     layout = packed.PackedLayout(architecture, packed.loading_dtype(checkpoint.config))
     plans = [plan for shard in checkpoint.shards for plan in plan_shard(shard, layout, config)]
     if not any(plan.scheme for plan in plans):
@@ -110,6 +114,7 @@ def _choose_layout(checkpoint: Checkpoint, config: Config) -> tuple[Layout, list
             f"No weight in '{checkpoint.folder}' can be packed for transformers; {cause}. "
             f"{BARE_FILE_REMEDY}"
         )
+    packed.check_experts(plan.report(0) for plan in plans)
     return layout, [warning] if warning else []
 
 

@@ -16,6 +16,7 @@ from jitcore.io.tensors import Parts
 from jitcore.optimizer.checkpoints.architectures import (
     BARE_FILE_REMEDY,
     Architecture,
+    is_expert,
     why_not_linear,
 )
 from jitcore.optimizer.checkpoints.layouts import Encoded, Keys, nbytes
@@ -33,6 +34,21 @@ def check_formats(config: Config) -> None:
             raise UnsupportedOperation(
                 f"A transformers folder takes int8 or int4 weights, not {format}. "
                 f"{BARE_FILE_REMEDY}"
+            )
+
+
+def check_experts(tensors: Iterable[TensorReport]) -> None:
+    """transformers unpacks all experts by one scheme, and fails on any that is not packed."""
+    experts = [t for t in tensors if is_expert(t.name) and t.name.endswith(".weight")]
+    for tensor in experts:
+        mixed = any(
+            getattr(tensor, field) != getattr(experts[0], field)
+            for field in ("format", "granularity", "block_size")
+        )
+        if tensor.reason or mixed:
+            raise UnsupportedOperation(
+                f"transformers needs all experts packed alike, but {tensor.name!r} is not "
+                f"({tensor.reason or 'an override differs'}). Choose settings that cover them all."
             )
 
 

@@ -27,7 +27,7 @@ from jitcore.optimizer.checkpoints.planning import Plan
 
 _PIECE_ELEMENTS = 2 * ELEMENTS_PER_THREAD - 1  # the most that a kernel does on one thread
 _PIECE_BYTES = 2 << 20
-_ROWS_PER_BYTE = 4  # so many rows of any format end on a whole byte
+_MOST_CODES_PER_BYTE = 4
 _GLANCE_ELEMENTS = 1024
 
 
@@ -101,7 +101,7 @@ def _compress(
     assert scheme is not None
     step, piece_shape = size, shape
     if has_independent_rows(scheme, len(shape)):
-        unit = _ROWS_PER_BYTE * math.prod(shape[1:])
+        unit = math.lcm(_MOST_CODES_PER_BYTE, math.prod(shape[1:]))  # whole rows, and whole bytes
         step, piece_shape = max(1, _PIECE_ELEMENTS // unit) * unit, (-1, *shape[1:])
     sums = np.full((-(-size // step), 2), np.nan)
 

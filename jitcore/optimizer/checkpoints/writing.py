@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,15 +10,17 @@ from typing import Any, NamedTuple
 
 from jitcore.compress import TensorReport
 from jitcore.config import Config
-from jitcore.errors import InvalidModel
 from jitcore.io import atomic
 from jitcore.io import checkpoint_files as files
 from jitcore.io.checkpoints import Checkpoint
 from jitcore.io.folders import OutputFolder
+from jitcore.io.sources import SourceFile
 from jitcore.optimizer.checkpoints.layouts import Layout
-from jitcore.optimizer.checkpoints.packed import PackedLayout
+from jitcore.optimizer.checkpoints.packed import PackedLayout, check_experts
 from jitcore.optimizer.checkpoints.tasks import Receipt, ShardTask
 from jitcore.optimizer.checkpoints.workers import beacon_in, run_tasks
+
+_COPY_BYTES = 4 << 20
 
 
 class Written(NamedTuple):
@@ -107,17 +109,19 @@ class Writing:
             total = sum(tensor.bytes_after for tensor in tensors)
             made[index] = {"metadata": {"total_size": total}, "weight_map": homes}
         if isinstance(self.layout, PackedLayout):
+            check_experts(tensors)
             entry = {"quantization_config": self.layout.quantization_config(tensors)}
             made[files.CONFIG] = {**(self.checkpoint.config or {}), **entry}
         for name, content in made.items():
             atomic.write_atomically(staging / name, f"{json.dumps(content, indent=2)}\n".encode())
         for name, source in (copies := self._copies()).items():
-            try:
-                content = source.read_bytes()
-            except OSError as error:
-                raise InvalidModel(f"Cannot read '{source}': {error.strerror}.") from error
-            atomic.write_atomically(staging / name, content)
+            atomic.write_atomically(staging / name, _pieces_of(SourceFile(source)))
         return {name: staging / name for name in (*made, *copies)}
+
+
+def _pieces_of(file: SourceFile) -> Iterator[memoryview]:
+    for start in range(0, file.size, _COPY_BYTES):
+        yield file.read(start, min(_COPY_BYTES, file.size - start)).data
 
 
 def _remove(leftovers: set[Path]) -> None:

@@ -1,0 +1,172 @@
+"""Packed checkpoints in transformers: every weight arrives, and is the one that was reported."""
+
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import jitcore
+from jitcore.optimizer.checkpoints.architectures import ARCHITECTURES
+
+pytestmark = pytest.mark.models
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEXT = (
+    "The lighthouse keeper climbed the stairs every evening to light the lamp. Ships that passed "
+    "the rocks at night depended on it, and in forty years it had never failed. One winter a storm "
+    "broke the glass, and he kept the flame alive with his own coat until the morning came.\n"
+    "def mean(values):\n    return sum(values) / len(values)\n"
+    "Water boils at a lower temperature on a mountain because the pressure of the air is lower."
+)
+TINY = {
+    **dict.fromkeys(("hidden_size", "d_model", "n_embd", "embedding_size"), 64),
+    **dict.fromkeys(("intermediate_size", "d_ff", "ffn_dim", "hidden_dim"), 96),
+    **dict.fromkeys(("encoder_ffn_dim", "decoder_ffn_dim"), 96),
+    **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 32),
+    **dict.fromkeys(("num_hidden_layers", "encoder_layers", "decoder_layers"), 2),
+    **dict.fromkeys(("num_layers", "num_decoder_layers"), 2),
+    **dict.fromkeys(("num_attention_heads", "num_key_value_heads", "num_heads"), 2),
+    **dict.fromkeys(("encoder_attention_heads", "decoder_attention_heads"), 2),
+    **dict.fromkeys(("head_dim", "d_kv", "image_size"), 32),
+    **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"), 1),
+    **dict.fromkeys(("vocab_size", "decoder_vocab_size"), 128),
+    **dict.fromkeys(("num_experts", "num_local_experts"), 16),
+    "num_experts_per_tok": 2,
+    "word_embed_proj_dim": 64,
+    "rotary_dim": 16,
+    "max_source_positions": 8,
+}
+
+
+def tiny_model(kind: str):
+    import transformers as tf
+
+    default = tf.AutoConfig.for_model(kind)
+    config = type(default)(**{key: value for key, value in TINY.items() if hasattr(default, key)})
+    heads = {"vit": tf.AutoModelForImageClassification, "whisper": tf.AutoModelForSpeechSeq2Seq}
+    if kind in heads:
+        return heads[kind].from_config(config)
+    if config.is_encoder_decoder:
+        return tf.AutoModelForSeq2SeqLM.from_config(config)
+    is_encoder = type(config) in tf.MODEL_FOR_MASKED_LM_MAPPING
+    return (tf.AutoModelForMaskedLM if is_encoder else tf.AutoModelForCausalLM).from_config(config)
+
+
+def run(model):
+    import torch
+
+    torch.manual_seed(0)
+    config, tokens = model.config, torch.arange(3, 11)[None]
+    inputs = {"decoder_input_ids": tokens} if config.is_encoder_decoder else {}
+    if config.model_type == "vit":
+        inputs["pixel_values"] = torch.randn(1, 3, config.image_size, config.image_size)
+    elif config.model_type == "whisper":
+        frames = 2 * config.max_source_positions
+        inputs["input_features"] = torch.randn(1, config.num_mel_bins, frames)
+    else:
+        inputs["input_ids"] = tokens
+    with torch.no_grad():
+        return model.eval()(**inputs)[0]
+
+
+def check_loads(loader, source, output, report):
+    """Each parameter is the original's, or differs from it by just the error in the report."""
+    original, before = loader.from_pretrained(source, output_loading_info=True)
+    packed, after = loader.from_pretrained(output, output_loading_info=True)
+    assert set(after["missing_keys"]) == set(before["missing_keys"])
+    assert not after["mismatched_keys"]
+    assert set(after["unexpected_keys"]) == set(before["unexpected_keys"])
+    assert run(packed).isfinite().all()  # the first call unpacks the weights
+    loaded, errors = packed.state_dict(), []
+    for name, exact in original.state_dict().items():
+        if name not in before["missing_keys"] and not exact.equal(loaded[name]):
+            fused = len(exact) * (1 + ("gate_up" in name)) if ".experts." in name else 1
+            a, b = (weight.double().reshape(fused, -1) for weight in (exact, loaded[name]))
+            errors += ((a - b).norm(dim=1) / a.norm(dim=1)).tolist()
+    reported = [tensor.error for tensor in report.tensors if tensor.reason is None]
+    np.testing.assert_allclose(sorted(errors), sorted(reported), rtol=1e-4)
+
+
+def pack(source, output, **settings):
+    return jitcore.optimize(source, output, config=jitcore.Config(**settings)).report
+
+
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+def test_every_architecture_loads_with_and_without_its_head(kind, tmp_path):
+    import transformers
+
+    model = tiny_model(kind)
+    for name, saved in {"whole": model, "base": model.base_model}.items():
+        saved.save_pretrained(source := tmp_path / name, max_shard_size="200KB")
+        report = pack(source, output := tmp_path / f"{name}-int4", weights="int4")
+        assert report.operations_modified >= 8
+        for loader in (type(model), transformers.AutoModel):
+            check_loads(loader, source, output, report)
+
+
+@pytest.mark.parametrize(
+    ("stored", "declared", "settings"),
+    [
+        ("float16", "float16", {"weights": "int8", "granularity": "tensor"}),
+        ("bfloat16", "bfloat16", {"weights": "int8", "block_size": 16}),
+        ("bfloat16", None, {"weights": "int4", "granularity": "channel"}),
+        ("float32", "float32", {"weights": "int4", "exclude": ["*.0.mlp.*"]}),
+        ("bfloat16", "float32", {"overrides": {"model.layers.1.mlp.up_proj.weight": "int4"}}),
+    ],
+)
+def test_types_and_settings_with_an_odd_width(stored, declared, settings, tmp_path):
+    import torch
+    import transformers
+
+    config = tiny_model("llama").config
+    config.intermediate_size = 99
+    model = transformers.LlamaForCausalLM(config).to(getattr(torch, stored))
+    model.save_pretrained(source := tmp_path / "in")
+    path = source / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"dtype": declared}))
+    check_loads(type(model), source, tmp_path / "out", pack(source, tmp_path / "out", **settings))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "sentence-transformers/all-MiniLM-L6-v2",
+        "google/vit-base-patch16-224",
+        "openai/whisper-tiny",
+    ],
+)
+def test_published_models(name, tmp_path):
+    import transformers
+
+    report = pack(f"hf://{name}", tmp_path, weights="int8")
+    check_loads(transformers.AutoModel, name, tmp_path, report)
+
+
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "google-t5/t5-small"])
+def test_models_that_would_not_load_are_refused(name, tmp_path):
+    with pytest.raises(jitcore.UnsupportedOperation, match="cannot be packed"):
+        pack(f"hf://{name}", tmp_path, weights="int8")
+
+
+@pytest.mark.parametrize(("weights", "limit"), [("int8", 0.02), ("int4", 0.5)])
+def test_smollm2_stays_close_to_the_original(weights, limit, tmp_path: Path):
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    report = pack(f"hf://{SMOLLM2}", tmp_path, weights=weights)
+    packed = {tensor.name for tensor in report.tensors if tensor.reason is None}
+    assert packed == {t.name for t in report.tensors if re.search(r"_proj\.weight", t.name)}
+    check_loads(AutoModelForCausalLM, SMOLLM2, tmp_path, report)
+    tokens = AutoTokenizer.from_pretrained(tmp_path)(TEXT, return_tensors="pt")
+    with torch.no_grad():
+        exact, rounded = (
+            AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)(**tokens)
+            .logits[0]
+            .log_softmax(-1)
+            for source in (SMOLLM2, tmp_path)
+        )
+    kl = float((exact.exp() * (exact - rounded)).sum(-1).mean())
+    print(f"{weights}: KL {kl:.4f} over {len(exact)} tokens, {report.bytes_after:,} bytes")
+    assert 0 < kl < limit
