@@ -33,7 +33,7 @@ class Rounded:
             return self.codes.astype(np.float32)
         values, steps = np.empty(self.codes.shape, np.float32), self.steps()
         blocks = np.arange(len(values)) // (block_size or len(values))
-        height = max(1, _BAND_ELEMENTS // values.shape[1])
+        height = max(1, _BAND_ELEMENTS // self.codes.shape[1])
         for start in range(0, len(values), height):
             rows = slice(start, start + height)
             codes, band = self.codes[rows], values[rows]

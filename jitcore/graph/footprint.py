@@ -18,7 +18,7 @@ def runtime_bytes(model: ir.Model) -> int:
     """
     graphs = [model.graph, *(function.graph for function in model.functions.values())]
     sizes = {
-        value: tensor.nbytes
+        value: tensor.nbytes * (1 if graph is model.graph else 2)  # an inner graph is copied
         for outer in graphs
         for graph in graphs_in(outer)
         for value in defined_in(graph)

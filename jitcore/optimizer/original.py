@@ -9,13 +9,14 @@ import onnx_ir as ir
 
 from jitcore.graph.footprint import memory_shortage
 from jitcore.io.models import stage_model
+from jitcore.io.reading import data_locations
 from jitcore.optimizer.sources import GraphSource
-from jitcore.runtime import OUT_OF_MEMORY, RunError
+from jitcore.runtime import OUT_OF_MEMORY, RunError, Session
 from jitcore.verify import Latency, Metric, Samples, Verification, measure_latency, verify
 
 
 class Original(ExitStack):
-    """A model that came from memory is written to a temporary file for as long as this is open."""
+    """If onnxruntime has no file that it can load, one is written for as long as this is open."""
 
     def __init__(
         self, source: GraphSource, samples: Samples | None, shapes: Mapping[str, tuple[int, ...]]
@@ -25,7 +26,10 @@ class Original(ExitStack):
 
     @cached_property
     def path(self) -> Path:
-        return self.source.path or self.enter_context(stage_model(self.source.model, None)).path
+        path = self.source.path
+        if path is None or (_has_linked_data(path) and not _loads(path)):
+            return self.enter_context(stage_model(self.source.model, None)).path
+        return path
 
     def verify(
         self,
@@ -42,7 +46,7 @@ class Original(ExitStack):
             if shortage := memory_shortage(loaded):
                 return Verification.skipped(
                     f"there is not enough memory to load the {name}: {shortage}",
-                    "run 'jitcore compare' on the two models where there is more memory",
+                    "free some memory, or optimize the model on a larger machine",
                 )
         with ExitStack() as stack:
             return verify(
@@ -61,3 +65,17 @@ class Original(ExitStack):
         if shortage := memory_shortage(model, result):
             raise RunError(f"{OUT_OF_MEMORY} to hold both: {shortage}")
         return measure_latency(model, self.path, written, samples=self.samples, input_shapes=shapes)
+
+
+def _has_linked_data(path: Path) -> bool:
+    """onnxruntime refuses some links, such as those of a Hugging Face cache."""
+    files = (path.parent / location for location in data_locations(path))
+    return any(file.is_symlink() or file.stat().st_nlink > 1 for file in files)
+
+
+def _loads(path: Path) -> bool:
+    try:
+        Session(path, optimize=False)
+    except RunError:
+        return False
+    return True

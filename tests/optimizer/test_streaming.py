@@ -156,6 +156,17 @@ def test_a_model_too_large_to_run_is_written_and_marked(tmp_path, monkeypatch):
     assert read_model(output).graph.initializers["w_codes"].const_value.dtype == ir.DataType.INT8
 
 
+def test_a_hugging_face_cache_of_links_is_verified(tmp_path):
+    blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshots" / "main"
+    blobs.mkdir()
+    snapshot.mkdir(parents=True)
+    onnx.save(layers(3), blobs / "m.onnx", save_as_external_data=True, location="m.bin")
+    for name in ("m.onnx", "m.bin"):
+        (snapshot / name).symlink_to(f"../../blobs/{name}")
+    assert jitcore.optimize(snapshot / "m.onnx", tmp_path / "out.onnx").report.verification.verified
+    assert names_in(tmp_path) == ["blobs", "out.onnx", "snapshots"]
+
+
 def test_the_estimate_counts_what_the_runtime_decodes_at_load():
     original = from_proto(layers(1, 256))
     result = jitcore.optimize(original, config=Config(weights="nf4"), verify=False).model
