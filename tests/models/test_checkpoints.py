@@ -129,6 +129,18 @@ def test_types_and_settings_with_an_odd_width(stored, declared, settings, tmp_pa
     check_loads(type(model), source, tmp_path / "out", pack(source, tmp_path / "out", **settings))
 
 
+def test_an_encoder_decoder_generates_as_the_report_advises(tmp_path):
+    import torch
+    import transformers
+
+    (model := tiny_model("bart")).save_pretrained(tmp_path / "in")
+    assert "dequantize=True" in str(pack(tmp_path / "in", tmp_path / "out", weights="int8"))
+    unpacking = transformers.CompressedTensorsConfig(dequantize=True)
+    loaded = type(model).from_pretrained(tmp_path / "out", quantization_config=unpacking)
+    assert loaded.generate(torch.tensor([[3, 4]]), max_new_tokens=2).numel() > 1
+    torch.testing.assert_close(run(loaded), run(model), atol=0.01, rtol=0)
+
+
 @pytest.mark.parametrize(
     "name",
     [

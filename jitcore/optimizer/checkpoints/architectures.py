@@ -58,6 +58,7 @@ _LLAMA = Architecture(
 _LLAMA_KIN = (
     *("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi", "phi3"),
     *("olmo", "olmo2", "granite", "cohere", "smollm3", "stablelm", "starcoder2"),
+    *("olmo3", "ministral", "cohere2", "glm4", "exaone4", "nemotron", "ernie4_5", "apertus"),
 )
 _MIXTURE = Architecture(
     "model",

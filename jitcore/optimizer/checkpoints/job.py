@@ -126,6 +126,8 @@ def _notes(
         yield "Read the output with jitcore.load; transformers does not know its format."
     elif len(layout.quantization_config(tensors)["config_groups"]) > 1:
         yield "Load it without dequantize=True, which makes transformers assume a single format."
+    elif (checkpoint.config or {}).get("is_encoder_decoder"):
+        yield "To generate, load it with CompressedTensorsConfig(dequantize=True)."
     if written.resumed:
         yield f"{written.resumed} of {len(checkpoint.shards)} shards came from an interrupted run."
     if checkpoint.left_behind:

@@ -16,7 +16,6 @@ IN, OUT = Path("in"), Path("out")
 @pytest.fixture(autouse=True)
 def _folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("os.fsync", lambda descriptor: None)  # for speed: no power is lost here
     llama(IN)
 
 
