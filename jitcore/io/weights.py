@@ -70,6 +70,11 @@ class _Borrowed(ir.Tensor[Array]):
         for chunk in chunks(self):
             file.write(chunk)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds the data, since a file's descriptor means nothing elsewhere."""
+        labels = self.name, self.doc_string, dict(self.metadata_props)
+        return _in_memory, (self.numpy(), self.dtype, *labels)
+
     def __repr__(self) -> str:
         return f"{self._repr_base()}(name={self.name!r})"
 
@@ -83,6 +88,11 @@ class FileTensor(_Borrowed):
         super().__init__(dtype, dims)
         self.file = file
         self.offset = offset
+
+    def __deepcopy__(self, memo: object = None) -> ir.TensorProtocol:
+        return TensorSharer().share(self)
+
+    __copy__ = __deepcopy__
 
     def _load(self) -> Array:
         data = self.file.read(self.offset, self.nbytes)
@@ -129,6 +139,12 @@ class _SharedTensor(_Borrowed):
 
     def tobytes(self) -> bytes:
         return self._source.tobytes()
+
+
+def _in_memory(
+    array: Array, dtype: ir.DataType, name: str | None, doc: str | None, properties: dict[str, str]
+) -> ir.TensorProtocol:
+    return ir.Tensor(array, dtype, name=name, doc_string=doc, metadata_props=properties)
 
 
 def _read_only(array: Array) -> Array:
