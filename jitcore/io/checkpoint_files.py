@@ -25,7 +25,7 @@ _BULK = (
 _LOG_FOLDERS = ("runs", "logs", "wandb", "__pycache__")
 _NUMBERED = re.compile(r"(.*)-\d+-of-(\d+)\.safetensors")
 # sentence-transformers keeps its later layers in folders such as 1_Pooling and 2_Dense.
-_MODULE_FOLDER = re.compile(r"\d+_\w+")
+_MODULE_FOLDER = re.compile(r"\d+_[A-Z]\w+")
 
 
 def choose_weights(names: Collection[str], where: str) -> list[str]:

@@ -80,6 +80,7 @@ def open_checkpoint(path: Path) -> Checkpoint:
     companions = files.choose_companions(names)
     used = {*companions, *chosen, *listed.values()}
     behind = {name.split("/")[0] for name in names if name not in used}
+    behind |= {link.name for link in folder.glob("[!.]*") if link.is_symlink() and link.is_dir()}
     return Checkpoint(shards, folder, index, config, companions, sorted(behind))
 
 

@@ -59,8 +59,8 @@ class OutputFolder:
     ) -> list[str]:
         """Return the files that must make way for `names`, or refuse if one is not ours.
 
-        Ours are an earlier output's, the `consumed` ones of an input that is being replaced, and
-        those that equal what they would be `copies` of.
+        Ours are an earlier output's and the `consumed` ones of an input that is being replaced.
+        Others may stay if they equal what they would be `copies` of.
         """
         ours = {MANIFEST, *_names(read_record(self.path / MANIFEST), "files"), *consumed}
         # A loader might take any of these for the new weights, or for their config.
@@ -74,7 +74,7 @@ class OutputFolder:
                     f"Cannot write to '{self.path}': {name} there is not from an earlier output. "
                     "Move it away, or choose another folder."
                 )
-        return list(present)
+        return list(present & ours)
 
     def publish(self, staged: Mapping[str, Path], replaced: Collection[str]) -> None:
         """Move files from `work` into place under their names, and end the run."""

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jitcore
-from jitcore.optimizer.checkpoints.architectures import ARCHITECTURES
+from jitcore.optimizer.checkpoints.architectures import ARCHITECTURES, UNPACKED_ON_LOADING
 
 pytestmark = pytest.mark.models
 
@@ -27,7 +27,7 @@ TINY = {
     **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 32),
     **dict.fromkeys(("num_hidden_layers", "encoder_layers", "decoder_layers"), 2),
     **dict.fromkeys(("num_layers", "num_decoder_layers"), 2),
-    **dict.fromkeys(("num_attention_heads", "num_key_value_heads", "num_heads"), 2),
+    **dict.fromkeys(("num_attention_heads", "num_key_value_heads", "num_heads", "n_head"), 2),
     **dict.fromkeys(("encoder_attention_heads", "decoder_attention_heads"), 2),
     **dict.fromkeys(("head_dim", "d_kv", "image_size"), 32),
     **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"), 1),
@@ -129,16 +129,37 @@ def test_types_and_settings_with_an_odd_width(stored, declared, settings, tmp_pa
     check_loads(type(model), source, tmp_path / "out", pack(source, tmp_path / "out", **settings))
 
 
-def test_an_encoder_decoder_generates_as_the_report_advises(tmp_path):
+@pytest.mark.parametrize("kind", ["bart", "t5"])
+def test_an_encoder_decoder_generates(kind, tmp_path):
     import torch
-    import transformers
 
-    (model := tiny_model("bart")).save_pretrained(tmp_path / "in")
-    assert "dequantize=True" in str(pack(tmp_path / "in", tmp_path / "out", weights="int8"))
-    unpacking = transformers.CompressedTensorsConfig(dequantize=True)
-    loaded = type(model).from_pretrained(tmp_path / "out", quantization_config=unpacking)
-    assert loaded.generate(torch.tensor([[3, 4]]), max_new_tokens=2).numel() > 1
-    torch.testing.assert_close(run(loaded), run(model), atol=0.01, rtol=0)
+    (model := tiny_model(kind)).save_pretrained(tmp_path / "in")
+    pack(tmp_path / "in", tmp_path / "out", weights="int8")
+    loaded = type(model).from_pretrained(tmp_path / "out")
+    tokens = loaded.generate(torch.tensor([[3, 4]]), max_new_tokens=2, decoder_start_token_id=1)
+    assert tokens.numel() > 1
+    assert (run(loaded) - run(model)).norm() < 0.02 * run(model).norm()
+
+
+@pytest.mark.parametrize("kind", UNPACKED_ON_LOADING)
+def test_types_that_are_unpacked_on_loading(kind, tmp_path):
+    import transformers as tf
+
+    def shrunk(config):
+        return {
+            k: TINY[k] for k, v in config.to_dict().items() if k in TINY and type(v) is not list
+        }
+
+    default = tf.AutoConfig.for_model(kind)
+    parts = [name for name in ("text_config", "vision_config") if hasattr(default, name)]
+    config = type(default)(**shrunk(default), **{p: shrunk(getattr(default, p)) for p in parts})
+    (model := tf.AutoModel.from_config(config)).save_pretrained(source := tmp_path / "in")
+    assert pack(source, tmp_path / "out", weights="int8").operations_modified >= 6
+    packed, info = type(model).from_pretrained(tmp_path / "out", output_loading_info=True)
+    assert not any(info.values())
+    loaded = packed.state_dict()
+    for name, exact in model.state_dict().items():
+        assert (exact - loaded[name]).double().norm() <= 0.01 * exact.double().norm()
 
 
 @pytest.mark.parametrize(
@@ -147,6 +168,8 @@ def test_an_encoder_decoder_generates_as_the_report_advises(tmp_path):
         "sentence-transformers/all-MiniLM-L6-v2",
         "google/vit-base-patch16-224",
         "openai/whisper-tiny",
+        "distilbert/distilgpt2",
+        "google-t5/t5-small",
     ],
 )
 def test_published_models(name, tmp_path):
@@ -154,12 +177,6 @@ def test_published_models(name, tmp_path):
 
     report = pack(f"hf://{name}", tmp_path, weights="int8")
     check_loads(transformers.AutoModel, name, tmp_path, report)
-
-
-@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "google-t5/t5-small"])
-def test_models_that_would_not_load_are_refused(name, tmp_path):
-    with pytest.raises(jitcore.UnsupportedOperation, match="cannot be packed"):
-        pack(f"hf://{name}", tmp_path, weights="int8")
 
 
 @pytest.mark.parametrize(("weights", "limit"), [("int8", 0.02), ("int4", 0.5)])

@@ -3,6 +3,7 @@
 A file cannot tell: an embedding, a Conv1D and a router are matrices too. transformers fills a layer
 with random numbers if its weight is packed and should not be, or the reverse. So only the layers
 listed here are packed, and tests/models/test_checkpoints.py loads every row in transformers.
+A model that transformers is told to unpack as it loads is free of that rule.
 """
 
 import re
@@ -27,6 +28,8 @@ class Architecture:
     layer: str
     renamed: Mapping[str, str] = field(default_factory=dict)
     """What some versions of transformers call a stack or a layer once it is loaded."""
+    loads_packed: bool = True
+    """If not, transformers must unpack the weights as it reads them."""
 
     def locate(self, name: str) -> tuple[str, str, str] | None:
         """The stack, the number and the layer that a tensor is the weight of."""
@@ -111,17 +114,29 @@ ARCHITECTURES = {
         "|".join(map(re.escape, (*_VIT_NAMES, *_VIT_NAMES.values()))),
         {"encoder.layer": "layers", **_VIT_NAMES},
     ),
+    # compressed-tensors has no packed Conv1D, and T5's initialization reads the float weights.
+    "gpt2": Architecture(
+        "transformer", "h", r"(?:attn|mlp)\.c_(?:attn|fc|proj)", loads_packed=False
+    ),
+    **dict.fromkeys(
+        ("t5", "mt5", "umt5"),
+        Architecture(
+            "transformer",
+            r"(?:en|de)coder\.block",
+            r"layer\.[0-9]\.(?:(?:Self|EncDec)Attention\.[qkvo]|DenseReluDense\.(?:wi(?:_[01])?|wo))",
+            loads_packed=False,
+        ),
+    ),
 }
 
-_OBSTACLES = {
-    **dict.fromkeys(
-        ("gpt2", "openai-gpt", "imagegpt"),
-        "its layers are Conv1D, and compressed-tensors packs only Linear layers",
-    ),
-    **dict.fromkeys(
-        ("t5", "mt5", "umt5", "longt5"), "transformers fails to load it once a layer is packed"
-    ),
-}
+# Not for every type: transformers cannot unpack a matrix that it splits as it loads.
+UNPACKED_ON_LOADING = (
+    *("falcon", "gpt_bigcode", "mpt", "codegen", "mamba", "gemma3", "longt5", "m2m_100", "pegasus"),
+    *("albert", "deberta-v2", "modernbert", "clip", "siglip", "blip", "swin", "deit", "wav2vec2"),
+)
+_ANY_BLOCKS = Architecture(
+    r"\w+", r".+?", r"(?!.*(?:embed|relative_|router|\bgate\.)).+", loads_packed=False
+)
 
 
 def is_expert(name: str) -> bool:
@@ -136,7 +151,9 @@ def architecture_of(
     kind = str(config.get("model_type"))
     if kind in ARCHITECTURES:
         return ARCHITECTURES[kind], None
-    obstacle = _OBSTACLES.get(kind)
+    if kind in UNPACKED_ON_LOADING:
+        return _ANY_BLOCKS, None
+    obstacle = None
     if any(key in config for key in ("text_config", "vision_config", "audio_config")):
         obstacle = "it is made of several models, whose layers transformers renames as it loads"
     elif any(map(is_expert, names)):

@@ -114,7 +114,8 @@ def _choose_layout(checkpoint: Checkpoint, config: Config) -> tuple[Layout, list
             f"No weight in '{checkpoint.folder}' can be packed for transformers; {cause}. "
             f"{BARE_FILE_REMEDY}"
         )
-    packed.check_experts(plan.report(0) for plan in plans)
+    # To refuse before the work, not after it.
+    packed.finished_config(checkpoint.config, architecture, [plan.report(0) for plan in plans])
     return layout, [warning] if warning else []
 
 
@@ -124,10 +125,14 @@ def _notes(
     tensors = written.tensors
     if not isinstance(layout, packed.PackedLayout):
         yield "Read the output with jitcore.load; transformers does not know its format."
-    elif len(layout.quantization_config(tensors)["config_groups"]) > 1:
-        yield "Load it without dequantize=True, which makes transformers assume a single format."
-    elif (checkpoint.config or {}).get("is_encoder_decoder"):
-        yield "To generate, load it with CompressedTensorsConfig(dequantize=True)."
+    else:
+        model = packed.finished_config(checkpoint.config or {}, layout.architecture, tensors)
+        if len(model["quantization_config"]["config_groups"]) > 1:
+            yield "Load it without dequantize=True, which makes transformers assume one format."
+            if model.get("is_encoder_decoder"):
+                yield "Call the model once before `generate`, which does not unpack the encoder."
+        elif not layout.architecture.loads_packed:
+            yield "It loads only in a transformers that obeys `dequantize` in config.json."
     if written.resumed:
         yield f"{written.resumed} of {len(checkpoint.shards)} shards came from an interrupted run."
     if checkpoint.left_behind:

@@ -1,6 +1,6 @@
 """The `pack-quantized` layout of compressed-tensors, which transformers loads."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,7 +37,7 @@ def check_formats(config: Config) -> None:
             )
 
 
-def check_experts(tensors: Iterable[TensorReport]) -> None:
+def _check_experts(tensors: Iterable[TensorReport]) -> None:
     """transformers unpacks all experts by one scheme, and fails on any that is not packed."""
     experts = [t for t in tensors if is_expert(t.name) and t.name.endswith(".weight")]
     for tensor in experts:
@@ -50,6 +50,24 @@ def check_experts(tensors: Iterable[TensorReport]) -> None:
                 f"transformers needs all experts packed alike, but {tensor.name!r} is not "
                 f"({tensor.reason or 'an override differs'}). Choose settings that cover them all."
             )
+
+
+def finished_config(
+    model_config: Mapping[str, Any], architecture: Architecture, tensors: Sequence[TensorReport]
+) -> dict[str, Any]:
+    """The output's config.json. Raises UnsupportedOperation if transformers would misread it."""
+    _check_experts(tensors)
+    entry = _quantization_config(architecture, tensors)
+    is_uniform = len(entry["config_groups"]) == 1
+    if not (architecture.loads_packed or is_uniform):
+        raise UnsupportedOperation(
+            f"transformers unpacks all of a {model_config.get('model_type')!r} model by one "
+            "format. Leave out the overrides that give another, or set them to 'float'."
+        )
+    # `generate` calls an encoder directly, and so skips the hook that unpacks at the first call.
+    if is_uniform and (model_config.get("is_encoder_decoder") or not architecture.loads_packed):
+        entry["dequantize"] = True
+    return {**model_config, "quantization_config": entry}
 
 
 def loading_dtype(model_config: Mapping[str, Any]) -> str | None:
@@ -104,35 +122,38 @@ class PackedLayout:
     def leaves_zeros_alone(self) -> bool:
         return False
 
-    def quantization_config(self, tensors: Iterable[TensorReport]) -> dict[str, Any]:
-        """The entry of config.json: one group for each scheme, with just the packed layers."""
-        groups: dict[tuple[int, str, int], list[str]] = {}
-        for tensor in tensors:
-            if tensor.reason is None:
-                strategy = _STRATEGIES[tensor.granularity or ""]
-                scheme = FORMATS[tensor.format].bits, strategy, tensor.block_size or 0
-                groups.setdefault(scheme, []).append(tensor.name)
-        return {
-            "quant_method": "compressed-tensors",
-            "format": _FORMAT,
-            "quantization_status": "compressed",
-            "ignore": [],
-            "config_groups": {
-                f"group_{number}": {
-                    "targets": self.architecture.targets(names),
-                    "format": _FORMAT,
-                    "weights": {
-                        "type": "int",
-                        "num_bits": bits,
-                        "symmetric": True,
-                        "dynamic": False,
-                        "strategy": strategy,
-                        "group_size": block or None,
-                    },
-                }
-                for number, ((bits, strategy, block), names) in enumerate(sorted(groups.items()))
-            },
-        }
+
+def _quantization_config(
+    architecture: Architecture, tensors: Iterable[TensorReport]
+) -> dict[str, Any]:
+    """The entry of config.json: one group for each scheme, with just the packed layers."""
+    groups: dict[tuple[int, str, int], list[str]] = {}
+    for tensor in tensors:
+        if tensor.reason is None:
+            strategy = _STRATEGIES[tensor.granularity or ""]
+            scheme = FORMATS[tensor.format].bits, strategy, tensor.block_size or 0
+            groups.setdefault(scheme, []).append(tensor.name)
+    return {
+        "quant_method": "compressed-tensors",
+        "format": _FORMAT,
+        "quantization_status": "compressed",
+        "ignore": [],
+        "config_groups": {
+            f"group_{number}": {
+                "targets": architecture.targets(names),
+                "format": _FORMAT,
+                "weights": {
+                    "type": "int",
+                    "num_bits": bits,
+                    "symmetric": True,
+                    "dynamic": False,
+                    "strategy": strategy,
+                    "group_size": block or None,
+                },
+            }
+            for number, ((bits, strategy, block), names) in enumerate(sorted(groups.items()))
+        },
+    }
 
 
 def _narrowed_scales(found: Array, dtype: np.dtype[Any]) -> Array:

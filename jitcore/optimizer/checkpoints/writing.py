@@ -16,7 +16,7 @@ from jitcore.io.checkpoints import Checkpoint
 from jitcore.io.folders import OutputFolder
 from jitcore.io.sources import SourceFile
 from jitcore.optimizer.checkpoints.layouts import Layout
-from jitcore.optimizer.checkpoints.packed import PackedLayout, check_experts
+from jitcore.optimizer.checkpoints.packed import PackedLayout, finished_config
 from jitcore.optimizer.checkpoints.tasks import Receipt, ShardTask
 from jitcore.optimizer.checkpoints.workers import beacon_in, run_tasks
 
@@ -64,11 +64,17 @@ class Writing:
         receipts = [receipt or next(fresh) for receipt in earlier]
         tensors = [tensor for receipt in receipts for tensor in receipt.tensors]
         with atomic.reporting(folder.path):
-            staged = self._stage_small_files(folder.work / "small", receipts, tensors)
+            replaced = self._replaced_files(folder)
+            staged = self._stage_descriptions(folder.work / "small", receipts, tensors)
+            for name, source in self._copies().items():
+                # An equal file of the user's stays theirs, so that no later run removes it.
+                if name in replaced or not (folder.path / name).exists():
+                    staged[name] = folder.work / "small" / name
+                    atomic.write_atomically(staged[name], _pieces_of(SourceFile(source)))
             staged |= {task.shard.name: task.output for task in tasks}
             if self._is_lone_shard_to_rename():
                 staged[files.SINGLE] = staged.pop(tasks[0].shard.name)
-            folder.publish(staged, self._replaced_files(folder))
+            folder.publish(staged, replaced)
         return Written(tensors, sum(r.size for r in receipts), len(tasks) - len(pending))
 
     def _tasks(self, beacon: Path) -> list[ShardTask]:
@@ -94,12 +100,12 @@ class Writing:
         checkpoint, copies = self.checkpoint, self._copies()
         assert checkpoint.folder is not None
         shards = [shard.name for shard in checkpoint.shards]
-        own = [*shards, files.CONFIG, *filter(None, [checkpoint.index]), *copies]
+        own = [*shards, files.CONFIG, *filter(None, [checkpoint.index])]
         names = [*shards, *copies, *filter(None, [self._index_name()])]
         in_place = checkpoint.folder.samefile(folder.path)
         return folder.replaced_files(names, copies, own if in_place else [])
 
-    def _stage_small_files(
+    def _stage_descriptions(
         self, staging: Path, receipts: Sequence[Receipt], tensors: Sequence[TensorReport]
     ) -> dict[str, Path]:
         made: dict[str, Any] = {}
@@ -109,14 +115,11 @@ class Writing:
             total = sum(tensor.bytes_after for tensor in tensors)
             made[index] = {"metadata": {"total_size": total}, "weight_map": homes}
         if isinstance(self.layout, PackedLayout):
-            check_experts(tensors)
-            entry = {"quantization_config": self.layout.quantization_config(tensors)}
-            made[files.CONFIG] = {**(self.checkpoint.config or {}), **entry}
+            model_config, architecture = self.checkpoint.config or {}, self.layout.architecture
+            made[files.CONFIG] = finished_config(model_config, architecture, tensors)
         for name, content in made.items():
             atomic.write_atomically(staging / name, f"{json.dumps(content, indent=2)}\n".encode())
-        for name, source in (copies := self._copies()).items():
-            atomic.write_atomically(staging / name, _pieces_of(SourceFile(source)))
-        return {name: staging / name for name in (*made, *copies)}
+        return {name: staging / name for name in made}
 
 
 def _pieces_of(file: SourceFile) -> Iterator[memoryview]:

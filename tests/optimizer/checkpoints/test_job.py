@@ -49,6 +49,44 @@ def test_a_folder_its_index_and_a_cache_of_links_give_the_same(source):
     assert homes == {k: p.name for p in Path("a").glob("*.safetensors") for k in jitcore.load(p)}
 
 
+def test_a_linked_folder_is_reported_and_an_earlier_output_is_not_copied(source):
+    add(Path("elsewhere"), "config.json")
+    (source / "1_Pooling").symlink_to(Path("elsewhere").absolute())
+    first = contents(compress(source, source / "8_bit").model)
+    again = compress(source, source / "8_bit")
+    assert contents(again.model) == first
+    assert "Not copied: 1_Pooling, 8_bit." in again.report.notes
+
+
+def test_a_run_in_place_does_not_adopt_the_users_files(source):
+    add(source, "notes.txt")
+    compress(source, source)
+    llama(Path("other"), seed=1)
+    compress("other", source)
+    assert (source / "notes.txt").read_text() == "notes.txt"
+
+
+@pytest.mark.parametrize(
+    ("kind", "pattern"),
+    [
+        ("gpt2", "transformer.h.{}.attn.c_attn.weight"),
+        ("t5", "encoder.block.{}.layer.0.SelfAttention.q.weight"),
+        ("falcon", "net.blocks.{}.mix.weight"),
+    ],
+)
+def test_what_cannot_load_packed_is_unpacked_on_loading_by_one_format(kind, pattern, source):
+    names = [pattern.format(number) for number in range(2)]
+    tensors = {name: rand(64, 64) for name in (*names, "wte.weight")}
+    safetensors.numpy.save_file(tensors, source / "model.safetensors")
+    rewrite("config.json", {"model_type": kind})(source)
+    report = compress(source, "out").report
+    assert {tensor.name for tensor in report.tensors if tensor.reason is None} == set(names)
+    assert json.loads(Path("out/config.json").read_text())["quantization_config"]["dequantize"]
+    with pytest.raises(jitcore.UnsupportedOperation, match="by one format"):
+        compress(source, "mixed", overrides={names[0]: "int4"})
+    assert not Path("mixed").exists()
+
+
 def test_shards_without_a_config_come_out_as_bare_files_do(source):
     (source / "config.json").unlink()
     compress(source, "out")
@@ -94,7 +132,7 @@ def without(*names):
         (rewrite(INDEX, {"weight_map": {"w": "../x.safetensors"}}), "--weights int8", "inside"),
         (rewrite(INDEX, {"weight_map": {"w": shard_name(0)}}), "--weights int8", "lacks it"),
         (rewrite("config.json", []), "--weights int8", "JSON object"),
-        (rewrite("config.json", {"model_type": "gpt2"}), "--weights int8", "Conv1D"),
+        (rewrite("config.json", {"text_config": {}}), "--weights int8", "several models"),
         (rewrite("config.json", {"model_type": "bert"}), "--weights int8", "no Linear layer"),
         (rewrite("config.json", {"quantization_config": {"a": 4}}), "--weights int8", "already"),
         (only_pickles, "--weights int8", "safetensors.torch.save_file"),

@@ -79,7 +79,9 @@ def test_files_of_others_are_not_replaced(name):
 
 
 def test_a_run_killed_at_any_move_loses_no_input_and_never_looks_complete():
-    before, after = contents(IN), contents(compress(IN, "fresh").model)
+    llama(fresh := Path("fresh"))
+    before, after = contents(IN), contents(compress(fresh, fresh).model)
+    assert contents(fresh, hidden=False) == contents(compress(IN, OUT).model, hidden=False)
     for fatal in itertools.count():
         llama(source := Path(f"in{fatal}"))
         moves = itertools.count()
@@ -100,7 +102,8 @@ def test_a_run_killed_at_any_move_loses_no_input_and_never_looks_complete():
         assert not (source / "config.json").exists() or contents(source, hidden=False) == before
         compress(source, source)
         assert contents(source) == after
-    assert (fatal, contents(source)) == (len(before) + len(after), after)
+    unmoved = 2  # the tokenizer neither leaves nor arrives
+    assert (fatal, contents(source)) == (len(before) + len(after) - unmoved, after)
 
 
 def test_a_second_run_is_refused_while_the_first_writes():
