@@ -1,5 +1,7 @@
 """Wording that reports and the command share."""
 
+from collections.abc import Sequence
+
 
 def printable(text: str) -> str:
     """Escape control characters, so that a name from a model cannot steer the terminal."""
@@ -11,3 +13,36 @@ def human_bytes(count: int) -> str:
         if abs(count) >= size:
             return f"{count / size:.{digits}f} {unit}"
     return f"{count} B"
+
+
+def change_in_size(before: int, after: int) -> str:
+    return f"{human_bytes(before)} -> {human_bytes(after)} ({size_ratio(before, after)})"
+
+
+def size_ratio(before: int, after: int) -> str:
+    if before == after:
+        return "the same"
+    small, large = sorted((before, after))
+    direction = "smaller" if after < before else "larger"
+    if not small:
+        return direction
+    if large >= 1.5 * small:
+        return f"{large / small:.2f}x {direction}"
+    share = (large - small) / before
+    return f"{share:.1%} {direction}" if share >= 0.001 else "about the same"
+
+
+def shortened(text: str, width: int) -> str:
+    """Cut from the middle, since names in a model differ at their ends."""
+    text = printable(text)
+    if len(text) <= width:
+        return text
+    head = (width - 3) // 2
+    return f"{text[:head]}...{text[head + 3 - width :]}"
+
+
+def columns(rows: Sequence[Sequence[str]], alignments: str) -> list[str]:
+    """Lay rows out as lines. `alignments` holds < or > for each column."""
+    cells = [list(map(printable, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map("{:{}{}}".format, row, alignments, widths)).rstrip() for row in cells]

@@ -1,8 +1,10 @@
 """Counting a model before and after a pass, so that no pass has to be taken at its word."""
 
 import zlib
-from collections.abc import Hashable, Mapping
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -20,9 +22,13 @@ class Census:
     """A model's size, and a signature of each node and tensor by which a change shows."""
 
     nbytes: int
-    nodes: Mapping[ir.Node, Hashable]
+    nodes: Mapping[ir.Node, tuple[Any, ...]]
     tensors: Mapping[Hashable, Hashable]
     wiring: Hashable = None
+
+    def operators(self) -> dict[str, int]:
+        """As they were when the census was taken, whatever became of the nodes."""
+        return count_operators(signature[0] for signature in self.nodes.values())
 
     def differs_from(self, other: "Census") -> bool:
         return (self.nodes, self.tensors, self.wiring) != (other.nodes, other.tensors, other.wiring)
@@ -36,6 +42,12 @@ class Census:
         return min(added, gone) + nodes + tensors
 
 
+def count_operators(identifiers: Iterable[ir.OperatorIdentifier]) -> dict[str, int]:
+    """The most frequent first. Only operators outside the standard domain name theirs."""
+    counts = Counter(f"{domain}.{op}" if domain else op for domain, op, _ in identifiers)
+    return dict(counts.most_common())
+
+
 @rare_collections()
 def take_census(model: Model, encoded: Mapping[str, Stored], last: Census | None = None) -> Census:
     """Count the model. Its size is taken from `last` if nothing has changed since."""
@@ -43,7 +55,7 @@ def take_census(model: Model, encoded: Mapping[str, Stored], last: Census | None
         stored = {**model, **encoded}
         signatures: dict[Hashable, Hashable] = {k: _checksum(v) for k, v in stored.items()}
         return Census(sum(tensor.nbytes for tensor in stored.values()), {}, signatures)
-    nodes: dict[ir.Node, Hashable] = {}
+    nodes: dict[ir.Node, tuple[Any, ...]] = {}
     tensors: dict[Hashable, Hashable] = {}
     wiring: list[Hashable] = [tuple(model.functions), tuple(model.opset_imports.items())]
     for graph in graphs_in(model.graph):

@@ -16,6 +16,7 @@ from jitcore.config import Config, needs_samples
 from jitcore.errors import InvalidType, InvalidValue, UnsupportedOperation, VerificationError
 from jitcore.graph.engine import RuleFault
 from jitcore.graph.inlining import inline_functions
+from jitcore.graph.stored import bytes_by_type, stored_tensors
 from jitcore.io.atomic import check_replaceable, reporting
 from jitcore.io.models import copy_model, stage_model, to_proto
 from jitcore.io.sources import as_path
@@ -171,6 +172,7 @@ class Job:
         self, done: Schedule, before: int, after: int, check: Verification, latency: Latency | None
     ) -> Report:
         passes, tuning = list(done.reports.values()), done.workspace.tuning
+        stored = stored_tensors(done.model) if isinstance(done.model, ir.Model) else ()
         return Report(
             bytes_before=before,
             bytes_after=after,
@@ -186,10 +188,13 @@ class Job:
             verification=check,
             passes=passes,
             tensors=done.workspace.tensors,
-            notes=[*done.workspace.notes, *advice(self.config, done, check)],
+            notes=[*done.workspace.notes, *advice(self.config, done)],
             config=self.config,
             plan=tuning.config if tuning and tuning.config != self.config else None,
             trials=list(tuning.trials) if tuning else [],
+            operators_before=done.first.operators(),
+            operators_after=done.last.operators(),
+            bytes_by_type=bytes_by_type(stored),
         )
 
 

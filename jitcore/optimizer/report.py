@@ -57,9 +57,14 @@ class Report:
     plan: Config | None = None
     trials: list[Trial] = field(default_factory=list)
     rules_left_out: dict[str, str] = field(default_factory=dict)
+    operators_before: dict[str, int] = field(default_factory=dict)
+    operators_after: dict[str, int] = field(default_factory=dict)
+    bytes_by_type: dict[str, int] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the report as plain JSON values: what `--report FILE.json` holds."""
+        from jitcore.optimizer.next_steps import next_steps  # it imports this module
+
         return {
             **{item.name: getattr(self, item.name) for item in fields(self)},
             "applied_passes": list(self.applied_passes),
@@ -71,6 +76,10 @@ class Report:
             "plan": self.plan.to_dict() if self.plan else None,
             "trials": list(map(asdict, self.trials)),
             "rules_left_out": dict(self.rules_left_out),
+            "operators_before": dict(self.operators_before),
+            "operators_after": dict(self.operators_after),
+            "bytes_by_type": dict(self.bytes_by_type),
+            "next_steps": next_steps(self),
             "config": self.config.to_dict(),
         }
 

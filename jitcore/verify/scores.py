@@ -86,6 +86,11 @@ class Scores:
                 self._kl[name].add(_divergence(a, b))
 
 
+def names_scores(name: str) -> bool:
+    """Whether an output's name says that it holds logits or probabilities."""
+    return bool(_SCORES.search(name)) and not _STATE.search(name)
+
+
 def scored_outputs(outputs: Mapping[str, Flat]) -> list[str]:
     """Pick the float outputs that are named as scores, or else those that are no cache or state."""
     ranks = {
@@ -95,7 +100,7 @@ def scored_outputs(outputs: Mapping[str, Flat]) -> list[str]:
     }
     plain = [name for name in ranks if not _STATE.search(name)]
     return (
-        [name for name in plain if _SCORES.search(name)]
+        [name for name in plain if names_scores(name)]
         or [name for name in plain if ranks[name] < _CACHE_RANK]
         or plain
         or [name for name in ranks if ranks[name] < _CACHE_RANK]
