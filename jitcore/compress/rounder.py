@@ -13,8 +13,8 @@ from jitcore.compress.encodings import Plan
 from jitcore.compress.scheme import (
     Scheme,
     narrowed,
-    recover,
     relative_error,
+    rounding_error,
     unfit_by_narrowing,
     unfit_by_range,
     value_range,
@@ -102,7 +102,7 @@ def _plain(matrix: Array, scheme: Scheme, by_columns: bool) -> Rounded:
     return Rounded(
         codes if by_columns else codes.T,
         by_blocks(quantized.scale),
-        recover(stored, quantized)[1],
+        rounding_error(stored, quantized),
         zero_points=None if zero_points is None else by_blocks(zero_points),
         tensor_scale=quantized.tensor_scale,
     )

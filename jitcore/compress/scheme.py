@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from jitcore.config import WEIGHT_FORMATS, Config
-from jitcore.cpu.measuring import extremes, sums_of_squares
-from jitcore.formats import FORMATS, Array
+from jitcore.cpu.launch import Buffers
+from jitcore.cpu.measuring import extremes, rounding_sums, sums_of_squares
+from jitcore.formats import FORMATS, Array, layout_of
 from jitcore.quant import QuantizedTensor, dequantize, quantize
 
 KEPT_FLOAT = "kept in float by the plan or an override"
@@ -162,6 +163,16 @@ def recover(values: Array, rounded: QuantizedTensor) -> tuple[Array, float]:
     return recovered, relative_error(values, recovered)
 
 
+def rounding_error(values: Array, rounded: QuantizedTensor) -> float:
+    """The error that `recover` gives, in one pass and without the recovered floats."""
+    overall = None if rounded.tensor_scale is None else np.array(rounded.tensor_scale)
+    values = np.ascontiguousarray(values)
+    assert values.shape == rounded.shape
+    buffers = Buffers(values, rounded.data, rounded.scale, rounded.zero_point, overall)
+    layout = layout_of(rounded.shape, rounded.axis, rounded.block_size)
+    return _relative(*rounding_sums(buffers, FORMATS[rounded.format], layout))
+
+
 def narrowed(values: Array, format: str) -> tuple[Array, float]:
     """Return the values as float16 or bfloat16, and their error. Overflow makes that infinite."""
     with np.errstate(over="ignore", under="ignore"):
@@ -179,5 +190,8 @@ def unfit_by_narrowing(values: Array, format: str, error: float) -> str | None:
 
 
 def relative_error(values: Array, recovered: Array) -> float:
-    signal, noise = sums_of_squares(values, recovered)
+    return _relative(*sums_of_squares(values, recovered))
+
+
+def _relative(signal: float, noise: float) -> float:
     return math.sqrt(noise / signal) if signal else 1.0

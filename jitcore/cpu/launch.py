@@ -96,6 +96,23 @@ def _jobs_type(count: int) -> Any:
     return Job * count  # ctypes' own cache is weak, and a new type costs more than a small call
 
 
+def job_for(buffers: Buffers, layout: Layout) -> Job:
+    values, codes, scale, zero_point, tensor_scale = buffers
+    return Job(
+        address_of(values),
+        address_of(codes),
+        address_of(scale),
+        0 if zero_point is None else address_of(zero_point),
+        layout.length,
+        layout.inner,
+        layout.block,
+        layout.blocks,
+        layout.period,
+        _BITS_OF_ONE if tensor_scale is None else int(tensor_scale.view(np.int32)),
+        _PREFETCH_BYTES // values.itemsize,
+    )
+
+
 class _Seats:
     """A job for each thread, and the memory that their addresses point into."""
 
@@ -103,20 +120,7 @@ class _Seats:
         self, buffers: Buffers, layout: Layout, program: Program, count: int, tile: int = 0
     ) -> None:
         self._buffers, self._layout, self._program = buffers, layout, program
-        values, codes, scale, zero_point, tensor_scale = buffers
-        job = Job(
-            address_of(values),
-            address_of(codes),
-            address_of(scale),
-            0 if zero_point is None else address_of(zero_point),
-            layout.length,
-            layout.inner,
-            layout.block,
-            layout.blocks,
-            layout.period,
-            _BITS_OF_ONE if tensor_scale is None else int(tensor_scale.view(np.int32)),
-            _PREFETCH_BYTES // values.itemsize,
-        )
+        job = job_for(buffers, layout)
         job.program, job.stages, job.tile = program.address, len(program.steps), tile
         self._memory = _jobs_type(count)(*[job] * count)
         self.jobs: list[Job] = self._memory[:]

@@ -1,5 +1,7 @@
 """Kernels over a range of elements. Each is an operation on vectors, in a walk over the layout."""
 
+from collections.abc import Callable
+
 from llvmlite import ir
 
 from jitcore.cpu.codecs import CODECS, FloatCodec
@@ -22,7 +24,7 @@ def extremes(dtype: str, columns: bool, symmetric: bool, block: int | None) -> K
     """
 
     def read_magnitudes(groups: Groups, index: Value, count: Value | None = None) -> Value:
-        _prefetch(groups, dtype, index)
+        prefetch(groups, dtype, index)
         return _read(groups, dtype, index, count).view(I32) & 0x7FFFFFFF
 
     def magnitudes(groups: Groups) -> Step:
@@ -33,7 +35,7 @@ def extremes(dtype: str, columns: bool, symmetric: bool, block: int | None) -> K
         high, low = groups.total("high", I32, "smax"), groups.total("low", I32, "umax")
 
         def step(index: Value, count: Value | None) -> None:
-            _prefetch(groups, dtype, index)
+            prefetch(groups, dtype, index)
             bits = _read(groups, dtype, index, count).view(I32)
             high(bits)
             low(bits)
@@ -77,7 +79,7 @@ def encode(dtype: str, columns: bool, format_name: str, streaming: bool, mode: s
         codes = PackedCodes(groups.field("codes"), format.bits)
 
         def step(index: Value, count: Value | None) -> None:
-            _prefetch(groups, dtype, index)
+            prefetch(groups, dtype, index)
             x = _read(groups, dtype, index, count)
             if mode == "fitted":
                 code = codec.encode_fitted(x, scale)
@@ -87,24 +89,30 @@ def encode(dtype: str, columns: bool, format_name: str, streaming: bool, mode: s
 
         return step
 
-    return _walk_codes(operation, columns, format)
+    return walk_codes(operation, columns, format)
 
 
 def decode(dtype: str, columns: bool, format_name: str, streaming: bool) -> KernelSource:
     format, output = FORMATS[format_name], FLOATS[dtype]
-    codec = CODECS[format.codec](format)
 
     def operation(groups: Groups) -> Step:
-        scale, zero = _scale(groups, format), _zero_point(groups, format)
-        codes = PackedCodes(groups.field("codes"), format.bits)
+        decoded = decoder(groups, format)
 
         def step(index: Value, count: Value | None) -> None:
-            y = output.narrow(codec.decode(codes.load(index, count), zero) * scale)
+            y = output.narrow(decoded(index, count))
             Pointer(groups.field("values"), output.storage, index).store(y, count, streaming)
 
         return step
 
-    return _walk_codes(operation, columns, format)
+    return walk_codes(operation, columns, format)
+
+
+def decoder(groups: Groups, format: Format) -> Callable[[Value, Value | None], Value]:
+    """A function like a step, which returns the float32 that the codes stand for."""
+    codec = CODECS[format.codec](format)
+    scale, zero = _scale(groups, format), _zero_point(groups, format)
+    codes = PackedCodes(groups.field("codes"), format.bits)
+    return lambda index, count: codec.decode(codes.load(index, count), zero) * scale
 
 
 def _read(groups: Groups, dtype: str, index: Value, count: Value | None) -> Value:
@@ -112,7 +120,7 @@ def _read(groups: Groups, dtype: str, index: Value, count: Value | None) -> Valu
     return source.widen(Pointer(groups.field("values"), source.storage, index).load(count))
 
 
-def _prefetch(groups: Groups, dtype: str, index: Value) -> None:
+def prefetch(groups: Groups, dtype: str, index: Value) -> None:
     paced = (index * groups.field("pace")) >> (FULL_PACE.bit_length() - 1)
     upcoming = paced + (groups.field("lead") + groups.field("ahead"))
     Pointer(groups.field("values"), FLOATS[dtype].storage, upcoming).prefetch()
@@ -141,7 +149,7 @@ def _zero_point(groups: Groups, format: Format) -> Value:
     return groups.optional_parameter("zero", ir.IntType(8 * format.dtype.itemsize), read)
 
 
-def _walk_codes(operation: Operation, columns: bool, format: Format) -> KernelSource:
+def walk_codes(operation: Operation, columns: bool, format: Format) -> KernelSource:
     block = None if format.scaling == "float32" else format.block_size
     fixed = FixedBlocks(unrolled(operation, block), block, 1) if block else None
     return walk(operation, columns, format.codes_per_byte, fixed)

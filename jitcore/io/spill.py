@@ -7,6 +7,8 @@ process leaves it behind.
 import tempfile
 import weakref
 from collections import defaultdict
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Self
 
@@ -21,6 +23,7 @@ SPILL = "jitcore.spill"
 
 # The weights of a small model never touch the disk.
 MEMORY_BYTES = 32 << 20
+_BACKGROUND_BYTES = 1 << 20  # a smaller write is over before a thread has woken
 
 
 class Spill:
@@ -31,6 +34,7 @@ class Spill:
         self._room = MEMORY_BYTES
         self._file: IO[bytes] | None = None
         self._end = 0
+        self._pending: Future[None] | None = None
         self._free: dict[int, list[int]] = defaultdict(list)
         """Offsets by size. A search builds many models, whose tensors have the same sizes."""
 
@@ -42,7 +46,10 @@ class Spill:
         return self.output and atomic.nearest_folder(self.output)
 
     def keep(self, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-        """Return the tensor, or an equal one that reads from disk. Raises WriteError."""
+        """Return the tensor, or an equal one that reads from disk.
+
+        Raises WriteError, for a large tensor only at the next write or read.
+        """
         size = tensor.nbytes
         if size <= wire.SMALL:
             return tensor
@@ -57,7 +64,13 @@ class Spill:
         except OSError:  # the caller asked for no file, and may have the memory
             return tensor
 
+    def settle(self) -> None:
+        """Wait for the write that is under way. Once one has failed, this always raises."""
+        if self._pending is not None:
+            self._pending.result()
+
     def _write(self, tensor: ir.TensorProtocol) -> FileTensor:
+        self.settle()
         if self._file is None:
             self._file = tempfile.TemporaryFile(buffering=0, prefix=".jitcore-", dir=self.folder())  # noqa: SIM115
             weakref.finalize(self, self._file.close)
@@ -68,10 +81,24 @@ class Spill:
             offset, self._end = self._end, self._end + tensor.nbytes
         extent = _Extent(self, file.fileno(), offset)
         weakref.finalize(extent, free.append, offset).atexit = False
-        file.seek(offset)
-        for chunk in chunks(tensor):
-            atomic.write_all(file, chunk)
-        return FileTensor(tensor.dtype, tuple(tensor.shape.numpy()), extent, 0)
+        stored = FileTensor(tensor.dtype, tuple(tensor.shape.numpy()), extent, 0)
+        # Without an output, a failure must be known while the tensor can still stay in memory.
+        in_memory = type(tensor) is ir.Tensor  # any other may have to read from this file
+        if self.output is not None and in_memory and tensor.nbytes >= _BACKGROUND_BYTES:
+            # An executor for each write: one whose thread cannot start would keep the task.
+            with suppress(RuntimeError):
+                writer = ThreadPoolExecutor(1, "jitcore-spill")
+                self._pending = writer.submit(_write_at, file, offset, tensor)
+                writer.shutdown(wait=False)
+                return stored
+        _write_at(file, offset, tensor)
+        return stored
+
+
+def _write_at(file: IO[bytes], offset: int, tensor: ir.TensorProtocol) -> None:
+    file.seek(offset)
+    for chunk in chunks(tensor):
+        atomic.write_all(file, chunk)
 
 
 class _Extent:
@@ -85,6 +112,7 @@ class _Extent:
 
     def read(self, offset: int, size: int) -> Bytes:
         with atomic.reporting(self._owner.output or Path(tempfile.gettempdir())):
+            self._owner.settle()
             data = read_range(self._descriptor, self._start + offset, size)
             if len(data) < size:
                 raise OSError("a temporary file was cut short")

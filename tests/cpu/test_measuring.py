@@ -4,6 +4,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from jitcore import dequantize, quantize
+from jitcore.compress.scheme import rounding_error
 from jitcore.cpu import get_num_threads, set_num_threads
 from jitcore.cpu.measuring import extremes, sums_of_squares
 
@@ -49,3 +51,38 @@ def test_the_largest_floats_do_not_overflow_and_strides_do_not_matter():
     values[0] = 0
     signal, noise = sums_of_squares(values.T, np.ascontiguousarray(values.T))
     assert (signal, noise) == (pytest.approx(1023 * 1024 * 9e76), 0)
+
+
+def _assert_error_is_that_of_dequantizing(values, format, **grouping):
+    rounded = quantize(values, format, **grouping)
+    exact = values.astype(np.float64)
+    noise = exact - dequantize(rounded, values.dtype).astype(np.float64)
+    expected = math.sqrt(np.sum(noise**2) / np.sum(exact**2))
+    assert rounding_error(values, rounded) == pytest.approx(expected, rel=1e-12)
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("format", ["int8", pytest.param("uint4", marks=pytest.mark.slow)])
+def test_rounding_error_holds_where_pieces_cut_rows_blocks_and_vectors(dtype, format):
+    values = (VALUES[: 1021 * 1019] + 0.5).astype(dtype).reshape(1021, 1019)
+    for axis, size in ((None, None), (0, None), (1, None), (0, 24), (1, 24)):
+        _assert_error_is_that_of_dequantizing(values, format, axis=axis, block_size=size)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format", ["int2", "float8_e4m3fn", "mxfp4", "mxfp8", "nvfp4", "nf4"])
+def test_rounding_error_holds_for_each_kind_of_code_and_scale(format):
+    for columns in (640, 333):
+        values = VALUES[: 1001 * columns].reshape(1001, columns)
+        for axis in (0, 1):
+            _assert_error_is_that_of_dequantizing(values, format, axis=axis)
+
+
+def test_rounding_error_is_the_same_on_any_number_of_threads():
+    rounded, threads = quantize(VALUES, "int8"), get_num_threads()
+    error = rounding_error(VALUES, rounded)
+    try:
+        set_num_threads(1)
+        assert rounding_error(VALUES, rounded) == error
+    finally:
+        set_num_threads(threads)

@@ -94,6 +94,23 @@ def test_a_full_disk_is_an_error_only_for_a_run_that_writes(no_room, tmp_path, m
     np.testing.assert_allclose(run(result.model), run(layers(1)), rtol=1e-5)
 
 
+def test_a_write_in_the_background_is_read_whole_or_fails_every_later_use(
+    no_room, tmp_path, monkeypatch
+):
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    scratch = spill.Spill(tmp_path / "m.onnx")
+    array = np.arange(spill._BACKGROUND_BYTES, dtype=np.float32)
+    for shift in range(4):
+        np.testing.assert_array_equal(scratch.keep(ir.Tensor(array + shift)).numpy(), array + shift)
+    monkeypatch.setattr(atomic, "write_all", full)
+    lost = scratch.keep(ir.Tensor(array))
+    for use in (lost.numpy, lambda: scratch.keep(ir.Tensor(array)), lost.tobytes):
+        with pytest.raises(WriteError, match="No space left"):
+            use()
+
+
 def test_room_is_reused_only_when_no_tensor_reads_from_it(no_room):
     scratch, arrays = spill.Spill(None), [np.full(1000, i, np.float32) for i in range(3)]
     model = from_proto(linear())
