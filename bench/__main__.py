@@ -9,9 +9,11 @@ import dataclasses
 import importlib
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
-from bench import machine, render, tools
+from bench import figure, machine, render, tools
 from bench.harness import Skip
 from bench.results import Entry, Result, Row
 
@@ -25,12 +27,22 @@ SUITES = {
     "compression": "error budgets, 4-bit weights and quantized activations, on real models",
     "scale": "time and peak memory of the command, on 4.3 GB of weights and on real models",
 }
+FIGURE = Path(__file__).parents[1] / "docs" / "figure.svg"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Measure the chosen rows, print them, and return the exit code."""
     parser = _parser()
     options = parser.parse_args(arguments)
+    if options.plot and (options.suite or options.only):
+        parser.error("--plot chooses its own rows; leave out the suite and --only")
+    if options.results:
+        if not options.plot:
+            parser.error("--results is for --plot")
+        try:
+            return _plot(json.loads(options.results.read_bytes()), options.plot)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            parser.error(f"cannot draw {options.results}, which --json should have made: {error}")
     tools.run_peers = not options.no_peers
     rows: list[tuple[str, Row]] = [
         (suite, row)
@@ -41,6 +53,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         (suite, row)
         for suite, row in rows
         if all(text.casefold() in row.name.casefold() for text in options.only)
+        and (not options.plot or (suite, row.name) in figure.ROWS)
     ]
     if not chosen:
         names = "".join(f"\n  {row.name}" for _, row in rows)
@@ -55,13 +68,28 @@ def main(arguments: Sequence[str] | None = None) -> int:
             results.append(_measure(row))
             print("\n" + render.row(f"{suite}: {row.name}", results[-1]), flush=True)
         print("\n" + render.summary(results))
+    records = [
+        {"suite": suite, "name": row.name, **dataclasses.asdict(result)}
+        for (suite, row), result in zip(chosen, results, strict=True)
+    ]
+    document = {"machine": facts, "rows": records}
     if options.json:
-        records = [
-            {"suite": suite, "name": row.name, **dataclasses.asdict(result)}
-            for (suite, row), result in zip(chosen, results, strict=True)
-        ]
-        print(json.dumps({"machine": facts, "rows": records}, indent=2))
+        print(json.dumps(document, indent=2))
+    if options.plot:
+        return _plot(document, options.plot)
     return int(any(entry.faulty for result in results for entry in result.entries))
+
+
+def _plot(document: Mapping[str, Any], path: Path) -> int:
+    try:
+        drawing = figure.draw(document)
+    except figure.NothingToDraw as cause:
+        print(f"{path} was not drawn: {cause}.", file=sys.stderr)
+        return 1
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(drawing, encoding="utf-8")
+    print(f"Drew {path}.", file=sys.stderr)
+    return 0
 
 
 def _measure(row: Row) -> Result:
@@ -92,6 +120,17 @@ def _parser() -> argparse.ArgumentParser:
         "--no-peers", action="store_true", help="skip the other ONNX tools, which can take minutes"
     )
     parser.add_argument("--json", action="store_true", help="print JSON, and the tables on stderr")
+    parser.add_argument(
+        "--plot",
+        nargs="?",
+        const=FIGURE,
+        type=Path,
+        metavar="FILE",
+        help="run the rows of the README's figure and draw it; default: docs/figure.svg",
+    )
+    parser.add_argument(
+        "--results", type=Path, metavar="FILE", help="draw what --json printed, and run nothing"
+    )
     return parser
 
 
