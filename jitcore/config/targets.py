@@ -1,4 +1,7 @@
-"""The runtimes that a model can be prepared for. A new target is a row."""
+"""The runtimes that a model can be prepared for. A new target is a row.
+
+docs/targets.md gives each row's sources, and says which were run.
+"""
 
 from dataclasses import dataclass
 
@@ -24,14 +27,17 @@ _FLOAT8 = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz",
 TARGETS = {
     target.name: target
     for target in (
+        # 25 has the 2-bit types, the newest that an encoding needs.
         Target("cpu", "onnxruntime, CPU provider", 25, integer_matmul=True),
+        # 23 has Attention and RotaryEmbedding, the newest fused operators.
         Target("gpu", "onnxruntime, CUDA provider", 23, integer_matmul=False),
+        # 21 has int4 and blocks, and loads in onnxruntime 1.18: apps ship old runtimes.
         Target(
             "mobile",
             "onnxruntime on Android and iOS",
             21,
             integer_matmul=True,
-            missing_formats=_FLOAT8,
+            missing_formats=_FLOAT8,  # Android builds leave these types out
         ),
         Target("edge", "onnxruntime on small Linux boards", 21, integer_matmul=True),
         Target("wasm", "onnxruntime-web, WebAssembly", 21, integer_matmul=False),
