@@ -2,9 +2,10 @@
 # ARGS goes to the target's command: make bench ARGS="kernels --only '4 MB'"
 PYTHON ?= python3
 CUDA ?= 13
+WEB ?= 1.31.1
 BIN := .venv/bin
 
-.PHONY: demo test test-slow test-cuda-host test-gpu test-models bench lint
+.PHONY: demo test test-slow test-cuda-host test-gpu test-wasm test-install test-models bench lint
 
 demo: .venv/installed-runtime,hub
 	$(BIN)/python -m bench.demo $(ARGS)
@@ -26,6 +27,15 @@ test-gpu: .venv/installed-dev .venv/installed-cuda$(CUDA)
 	@$(BIN)/python -c 'from jitcore.cuda.device import cupy; cupy()'
 	$(BIN)/python -m pytest -m gpu $(ARGS)
 
+# In another release of onnxruntime-web: make test-wasm WEB=1.22.0
+# On a real model too: make test-wasm ARGS="-m wasm", after make test-models
+test-wasm: .venv/installed-dev build/web-$(WEB)/installed
+	NODE_PATH="$(CURDIR)/build/web-$(WEB)/node_modules" \
+	    $(BIN)/python -m pytest -m 'wasm and not models' $(ARGS)
+
+test-install: .venv/installed-dev
+	$(BIN)/python -m pytest -m install $(ARGS)
+
 test-models: .venv/installed-dev .venv/installed-bench
 	$(BIN)/python -m pytest -m models $(ARGS)
 
@@ -43,6 +53,13 @@ lint: .venv/installed-dev
 
 .venv/installed-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	@touch $@
+
+build/web-%/installed:
+	@command -v npm >/dev/null || { echo "make test-wasm needs Node 20 or later, and npm" >&2; exit 1; }
+	@mkdir -p $(@D)
+	npm install --prefix $(@D) --no-save --no-package-lock --ignore-scripts --no-audit --no-fund \
+	    onnxruntime-web@$*
 	@touch $@
 
 $(BIN)/pip:

@@ -16,11 +16,13 @@ settings.load_profile("ci" if os.environ.get("CI") else "local")
 ON_REQUEST = {
     "cuda_host": "needs CuPy, NVRTC and g++: run make test-cuda-host",
     "gpu": "needs a CUDA device: run make test-gpu",
+    "wasm": "needs Node and onnxruntime-web: run make test-wasm",
+    "install": "downloads packages: run make test-install",
 }
 
 
 def pytest_collection_modifyitems(config, items):
-    """GPU tests run only when -m names their marker, and then fail on whatever is missing."""
+    """These tests run only when -m names their marker, and then fail on whatever is missing."""
     for marker, reason in ON_REQUEST.items():
         if marker not in re.findall(r"\w+", config.option.markexpr):
             for item in items:
