@@ -1,5 +1,36 @@
 """The `jitcore` command. Each command imports what it needs, so that `--help` is quick."""
 
-from jitcore.cli.app import main
+import io
+import signal
+import sys
+from types import FrameType
 
 __all__ = ["main"]
+
+_INTERRUPTED = 130
+
+
+def main() -> None:
+    """Run the command. Ctrl-C ends it without a traceback, even in the middle of an import."""
+    interrupted = False
+
+    def interrupt(number: int, frame: FrameType | None) -> None:
+        nonlocal interrupted
+        interrupted = True
+        raise KeyboardInterrupt
+
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, interrupt)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the code page
+    try:
+        from jitcore.cli.app import app
+
+        app(prog_name="jitcore")
+    except BaseException:
+        # Extension modules and ctypes turn a KeyboardInterrupt into errors of their own.
+        if not interrupted:
+            raise
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        print("Interrupted.", file=sys.stderr)
+        sys.exit(_INTERRUPTED)

@@ -1,29 +1,30 @@
-"""The commands and their flags."""
+"""The commands, and the options that come before them."""
 
-import io
-import sys
 from typing import Annotated
 
 import typer
 
 import jitcore
+from jitcore.cli.examine import compare, inspect
 from jitcore.cli.info import info, passes
 from jitcore.cli.optimize import optimize
+from jitcore.cli.terminal import show_lines
 
 app = typer.Typer(
     help="Get a model ready for inference: smaller, faster, and checked against the original.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    rich_markup_mode="rich",  # for the panels; jitcore.cli.flags escapes the texts
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (optimize, passes, info):
+for command in (optimize, compare, inspect, passes, info):
     app.command()(command)
 
 
 def _show_version(asked: bool) -> None:
     if asked:
-        typer.echo(f"jitcore {jitcore.__version__}")
+        show_lines([f"jitcore {jitcore.__version__}"])
         raise typer.Exit
 
 
@@ -35,9 +36,3 @@ def _options(
     ] = False,
 ) -> None:
     pass
-
-
-def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the code page
-    app(prog_name="jitcore")

@@ -1,49 +1,68 @@
 """A progress bar for long runs."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-
-from jitcore.text import printable
+from jitcore import activity
+from jitcore.cli.terminal import console_for
+from jitcore.text import shortened
 
 _REDRAWS_PER_SECOND = 4
+_LONGEST_STAGE = 44
 
 
 @contextmanager
-def progress_bar() -> Iterator[Callable[[str, int, int], None] | None]:
+def progress_bar(
+    first_stage: str, *, quiet: bool = False
+) -> Iterator[Callable[[str, int, int], None] | None]:
     """Yield `progress(stage, done, total)`, or None unless stderr is a terminal.
 
-    One bar appears at the first call, starts over with each stage, and is erased at the end.
+    One bar shows the current stage and the time since the start, and is erased at the end. It
+    pulses where the steps are not known.
     """
-    console = Console(stderr=True)
+    console = console_for(sys.stderr)
     # FORCE_COLOR makes rich take a log file for a terminal.
-    if not (console.file.isatty() and console.is_interactive):
+    if quiet or not (console.file.isatty() and console.is_interactive):
         yield None
         return
+    from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
     bar = Progress(
+        SpinnerColumn("line" if console.options.ascii_only else "dots"),
         TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        MofNCompleteColumn(),
+        BarColumn(24),
+        TextColumn("{task.fields[steps]}"),
         TimeElapsedColumn(),
         console=console,
         transient=True,
         refresh_per_second=_REDRAWS_PER_SECOND,
         redirect_stdout=False,  # it would move what is printed meanwhile to stderr
     )
+    bar.add_task("", steps="")
+    (task,) = bar.tasks
+    current = first_stage, 0, 0
+
+    def draw(stage: str, done: int, total: int) -> None:
+        description, counted = shortened(stage, _LONGEST_STAGE), total > 1
+        is_new = description != task.description
+        # Rich cannot take a total back, and stops the clock for good at a complete task.
+        task.total = max(total, done) + 1e-6 if counted else None
+        steps = f"{done:,}/{total:,}" if counted else ""
+        bar.update(task.id, description=description, completed=done, steps=steps, refresh=is_new)
 
     def progress(stage: str, done: int, total: int) -> None:
-        description = printable(stage)
-        if not bar.tasks or bar.tasks[0].description != description:
-            for task in bar.task_ids:
-                bar.remove_task(task)
-            bar.add_task(description, total=total or None, completed=done)
-            bar.start()
-        bar.update(bar.task_ids[0], completed=done, total=total or None)
+        nonlocal current
+        current = stage, done, total
+        draw(*current)
 
+    def interlude(what: str | None) -> None:
+        draw(*(current if what is None else (what, 0, 0)))
+
+    draw(*current)
+    activity.watchers.append(interlude)
     try:
-        yield progress
+        with bar:
+            yield progress
     finally:
-        if bar.live.is_started:
-            bar.stop()
+        activity.watchers.remove(interlude)

@@ -1,11 +1,15 @@
 """Writing to the terminal. Text is never read as markup, since it holds users' names."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import io
+import json
+import os
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import IO
 
 import typer
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from jitcore.errors import JitcoreError, VerificationError
@@ -13,28 +17,55 @@ from jitcore.text import printable
 
 BAD_INPUT, FAILED_VERIFICATION = 2, 3
 
+_WARNINGS = ("NOT VERIFIED", "NOT COMPARED")
+_USUAL_WIDTH, _NARROWEST_TEXT = 80, 20
+
+Pairs = Sequence[tuple[str, str]]
+
+
+def console_for(stream: IO[str] | None) -> Console:
+    """With NO_COLOR it is not bold either."""
+    return Console(
+        file=stream or io.StringIO(), color_system=None if os.environ.get("NO_COLOR") else "auto"
+    )
+
 
 def show_pairs(pairs: Iterable[tuple[str, str]]) -> None:
-    """Labelled lines. On a terminal, a long one wraps under itself."""
-    console = Console()
-    pairs = list(pairs)
-    width = max(len(label) for label, _ in pairs) + 2
-    grid = Table.grid(padding=(0, 2))
-    grid.add_column(no_wrap=True)
-    grid.add_column(overflow="fold")
-    for label, text in pairs:
-        value = Text(printable(text))
-        value.highlight_words(["NOT VERIFIED"], "bold yellow")
-        grid.add_row(Text(printable(label), "bold"), value)
-    if console.is_terminal:
-        console.print(grid)
-    else:
-        show_lines(f"{label:<{width}}{text}" for label, text in pairs)
+    """Labelled lines. On a terminal a long one wraps under itself; in a pipe it stays whole."""
+    console = console_for(sys.stdout)
+    _show(console, _laid_out(console, list(pairs), wrap=console.file.isatty()))
+
+
+def height(pairs: Pairs) -> int:
+    """The rows that labelled lines take on this terminal, or else on one of the usual width."""
+    console = console_for(sys.stdout)
+    if not console.file.isatty():
+        console.width = _USUAL_WIDTH
+    return len(_laid_out(console, pairs, wrap=True))
 
 
 def show_lines(lines: Iterable[str]) -> None:
-    for line in lines:
-        typer.echo(printable(line))
+    _show(console_for(sys.stdout), [Text(printable(line)) for line in lines])
+
+
+def show_table(lines: Sequence[str]) -> None:
+    """After an empty line, and with its first line as the heading."""
+    if lines:
+        heading, *rows = map(printable, lines)
+        _show(console_for(sys.stdout), [Text(), Text(heading, "dim"), *map(Text, rows)])
+
+
+def show_json(value: object) -> None:
+    """In ASCII, where no name can steer the terminal."""
+    _write(sys.stdout, as_json(value))
+
+
+def as_json(value: object) -> str:
+    return json.dumps(value, indent=2, allow_nan=False) + "\n"
+
+
+def warn(text: str) -> None:
+    _show(console_for(sys.stderr), [_marked(text)])
 
 
 @contextmanager
@@ -45,7 +76,55 @@ def errors_as_exit_codes() -> Iterator[None]:
     except JitcoreError as error:
         failed = isinstance(error, VerificationError)
         text = " ".join([str(error), *getattr(error, "__notes__", ())])
-        prefix = "Verification failed, and nothing was written." if failed else "Error:"
-        message = Text.assemble((prefix, "bold red"), " ", printable(text))
-        Console(stderr=True).print(message, soft_wrap=True)
+        _complain("Verification failed, and nothing was written." if failed else "Error:", text)
         raise typer.Exit(FAILED_VERIFICATION if failed else BAD_INPUT) from error
+
+
+def _complain(prefix: str, text: str) -> None:
+    _show(console_for(sys.stderr), [Text.assemble((prefix, "bold red"), " ", printable(text))])
+
+
+def _laid_out(console: Console, pairs: Pairs, *, wrap: bool) -> list[Text]:
+    indent = max((len(printable(label)) for label, _ in pairs), default=0) + 2
+    room, lines = console.width - indent, []
+    for label, text in pairs:
+        value, heading = _marked(text), printable(label)
+        for part in value.wrap(console, room) if wrap and room >= _NARROWEST_TEXT else [value]:
+            part.rstrip()
+            lines.append(Text.assemble((heading, "bold"), " " * (indent - len(heading)), part))
+            heading = ""
+    return lines
+
+
+def _marked(text: str) -> Text:
+    value = Text(printable(text))
+    value.highlight_words(_WARNINGS, "bold yellow")
+    return value
+
+
+def _show(console: Console, lines: Sequence[Text]) -> None:
+    """Rich only renders, since it would end the process at a closed pipe."""
+    stream, styled = console.file, console.color_system is not None
+    if not styled or console.legacy_windows:
+        _write(stream, "".join(f"{line.plain}\n" for line in lines))
+        return
+    rendered = io.StringIO()
+    painter = Console(file=rendered, force_terminal=True, color_system="standard")
+    for line in lines:
+        painter.print(line, soft_wrap=True)
+    _write(stream, rendered.getvalue())
+
+
+def _write(stream: IO[str] | None, text: str) -> None:
+    """A reader that has left, as `head` does, is no failure of the command."""
+    if stream is None:
+        return
+    try:
+        stream.write(text)
+        stream.flush()
+    except OSError as error:
+        with suppress(OSError):  # or Python would try again on its way out
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        if stream is sys.stdout and not isinstance(error, BrokenPipeError):
+            _complain("Error:", f"Cannot write to standard output: {error.strerror}.")
+            raise typer.Exit(BAD_INPUT) from error

@@ -68,9 +68,7 @@ def open_checkpoint(path: Path) -> Checkpoint:
         return Checkpoint([_open_shard(path.parent, path.name)])
     folder = path if path.is_dir() else path.parent
     names = _list_files(folder)
-    chosen = files.choose_weights(names, str(folder)) if path == folder else [path.name]
-    index = chosen[0] if chosen[0].endswith(files.INDEX_SUFFIX) else None
-    listed = files.read_weight_map(folder / index) if index else {}
+    chosen, index, listed = _choose_files(path, folder, names)
     config = files.read_json(folder / files.CONFIG) if files.CONFIG in names else None
     if config and (config.get("quantization_config") or config.get("compression_config")):
         raise _already_quantized(folder)
@@ -82,6 +80,24 @@ def open_checkpoint(path: Path) -> Checkpoint:
     behind = {name.split("/")[0] for name in names if name not in used}
     behind |= {link.name for link in folder.glob("[!.]*") if link.is_symlink() and link.is_dir()}
     return Checkpoint(shards, folder, index, config, companions, sorted(behind))
+
+
+def shard_paths(path: Path) -> list[Path]:
+    """The safetensors files of any checkpoint, quantized or not."""
+    if not is_folder(path):
+        return [path]
+    folder = path if path.is_dir() else path.parent
+    chosen, _, listed = _choose_files(path, folder, _list_files(folder))
+    return [folder / name for name in sorted(set(listed.values())) or chosen]
+
+
+def _choose_files(
+    path: Path, folder: Path, names: list[str]
+) -> tuple[list[str], str | None, dict[str, str]]:
+    """The files that stand for the model, the index if it is one, and what that lists."""
+    chosen = files.choose_weights(names, str(folder)) if path == folder else [path.name]
+    index = chosen[0] if chosen[0].endswith(files.INDEX_SUFFIX) else None
+    return chosen, index, files.read_weight_map(folder / index) if index else {}
 
 
 def _list_files(folder: Path) -> list[str]:

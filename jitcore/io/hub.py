@@ -1,23 +1,47 @@
 """`hf://OWNER/NAME[/FILE]`: downloading what a run needs of a repository on the model hub."""
 
+import importlib
 import os
 import posixpath
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from jitcore.activity import busy
 from jitcore.errors import InvalidModel, InvalidValue, JitcoreError, UnsupportedOperation
 from jitcore.io import checkpoint_files as files
 from jitcore.io.sniff import PICKLE_REMEDY
 
 _ADDRESS = re.compile(r"hf:[/\\]")  # pathlib drops the second slash
+_HUB_PAGE = re.compile(
+    r"https?:/+(?:huggingface|hf)\.co/([\w.-]+/[\w.-]+)(?:/(?:blob|resolve|tree)/[^/]+(/[^?#]+))?"
+)
+_HUB_NAME = re.compile(r"(\w[\w.-]*)/[\w.-]+")
 _DOWNLOADS_AT_ONCE = 4
 
 
 def is_hub_address(path: str | os.PathLike[str]) -> bool:
     return _ADDRESS.match(os.fsdecode(path)) is not None
+
+
+def refuse_web_address(path: str | os.PathLike[str]) -> None:
+    """Name the form that works, for a link from a browser or a model's name on the hub."""
+    text = os.fsdecode(path)
+    if os.path.lexists(text):
+        return
+    if page := _HUB_PAGE.match(text):
+        raise InvalidModel(
+            f"{text!r} is a web address. Give it as hf://{page[1]}{page[2] or ''}, for the main "
+            "branch, or download the file."
+        )
+    if re.match(r"https?:[/\\]", text):
+        raise InvalidModel(f"{text!r} is a web address. Download the file, and give its path.")
+    is_file_name = text.lower().endswith((".onnx", files.SUFFIX, ".json", *files.PICKLES))
+    if (name := _HUB_NAME.fullmatch(text)) and not is_file_name and not os.path.lexists(name[1]):
+        raise InvalidModel(f"{text!r} does not exist. For a model on the hub, give hf://{text}.")
 
 
 def download(address: str, data_files: Callable[[Path], Iterable[str]]) -> Path:
@@ -32,8 +56,9 @@ def download(address: str, data_files: Callable[[Path], Iterable[str]]) -> Path:
             f"{address} needs huggingface_hub. Install it with: pip install 'jitcore[hub]'"
         ) from None
     try:
-        repository = _Repository(huggingface_hub, "/".join(parts[:2]))
-        return _download(repository, "/".join(parts[2:]), address, data_files)
+        with busy(f"downloading {address}"), _without_bars():
+            repository = _Repository(huggingface_hub, "/".join(parts[:2]))
+            return _download(repository, "/".join(parts[2:]), address, data_files)
     except JitcoreError:
         raise
     except Exception as error:  # the errors of the hub's HTTP library differ between versions
@@ -42,6 +67,19 @@ def download(address: str, data_files: Callable[[Path], Iterable[str]]) -> Path:
             f"Cannot download {address}: {cause.rstrip('.')}. Check the name and the connection; "
             "a private or gated model needs `hf auth login`."
         ) from error
+
+
+@contextmanager
+def _without_bars() -> Iterator[None]:
+    """The library prints nothing unless asked, which HF_HUB_DISABLE_PROGRESS_BARS=0 does."""
+    with ExitStack() as stack:
+        with suppress(ImportError):
+            bars = importlib.import_module("huggingface_hub.utils")
+            chosen = "HF_HUB_DISABLE_PROGRESS_BARS" in os.environ
+            if not (chosen or bars.are_progress_bars_disabled()):
+                bars.disable_progress_bars()
+                stack.callback(bars.enable_progress_bars)
+        yield
 
 
 class _Repository:

@@ -1,7 +1,8 @@
 """`save` and `load`: quantized tensors and arrays in one safetensors file (docs/files.md)."""
 
+import functools
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -122,6 +123,19 @@ def load(path: StrPath) -> dict[str, QuantizedTensor | Array]:
         return _Assembler(file, dtypes).all(entries)
 
 
+def readers(file: SafetensorsFile) -> dict[str, Callable[[], QuantizedTensor | Array]]:
+    """For each tensor that `load` would give, a function that reads it alone."""
+    if _INDEX_KEY not in file.metadata:
+        return {name: functools.partial(file.read, name) for name in file.names}
+
+    def read(entry: Any) -> QuantizedTensor | Array:
+        with _naming_damage(file):
+            return _Assembler(file, dtypes).one(entry)
+
+    with _index_of(file) as (entries, dtypes):
+        return {_field(entry, "name", str): functools.partial(read, entry) for entry in entries}
+
+
 def plain_contents(file: SafetensorsFile) -> dict[str, tuple[str, Spec]] | None:
     """The key and the spec of each array that `load` would give. None if any is quantized."""
     if _INDEX_KEY not in file.metadata:
@@ -138,7 +152,7 @@ def plain_contents(file: SafetensorsFile) -> dict[str, tuple[str, Spec]] | None:
 
 @contextmanager
 def _index_of(file: SafetensorsFile) -> Iterator[tuple[list[Any], dict[str, Any]]]:
-    try:
+    with _naming_damage(file):
         index = _parse_index(file.metadata[_INDEX_KEY])
         if index["version"] > FORMAT_VERSION:
             raise InvalidModel(
@@ -146,6 +160,12 @@ def _index_of(file: SafetensorsFile) -> Iterator[tuple[list[Any], dict[str, Any]
                 f"jitcore reads up to version {FORMAT_VERSION}. Upgrade jitcore."
             )
         yield _field(index, "tensors", list), _field(index, "dtypes", dict)
+
+
+@contextmanager
+def _naming_damage(file: SafetensorsFile) -> Iterator[None]:
+    try:
+        yield
     except _Inconsistent as error:
         raise InvalidModel(
             f"'{file.path}' is damaged: {error}. Download or save it again."
@@ -196,11 +216,13 @@ class _Assembler:
             name = _field(entry, "name", str)
             if name in tensors:
                 raise _Inconsistent(f"its index lists {name!r} twice")
-            plain = "array" in entry
-            tensors[name] = self._array(entry, "array") if plain else self._quantized(entry)
+            tensors[name] = self.one(entry)
         if self._unread:
             raise _Inconsistent(f"its index does not account for {min(self._unread)!r}")
         return tensors
+
+    def one(self, entry: dict[str, Any]) -> QuantizedTensor | Array:
+        return self._array(entry, "array") if "array" in entry else self._quantized(entry)
 
     def _quantized(self, entry: dict[str, Any]) -> QuantizedTensor:
         if missing := [field for field in _LAYOUT_FIELDS if field not in entry]:

@@ -41,10 +41,8 @@ def open_source(given: object) -> Source:
     if isinstance(given, Mapping):
         return as_tensors(given, copy=True)
     if isinstance(given, str | os.PathLike):
-        path = as_path(given)
-        if hub.is_hub_address(path):
-            path = hub.download(os.fsdecode(given), data_locations)
-        if is_checkpoint(path):
+        path, holds_no_graph = locate(given)
+        if holds_no_graph:
             return path
         source = GraphSource(read_model(path), path.absolute())
     elif isinstance(given, onnx.ModelProto):
@@ -59,6 +57,15 @@ def open_source(given: object) -> Source:
         )
     check_nodes(source.model)
     return source
+
+
+def locate(given: str | os.PathLike[str]) -> tuple[Path, bool]:
+    """Return the model's path on this machine, and whether it is a checkpoint."""
+    hub.refuse_web_address(given)
+    path = as_path(given)
+    if hub.is_hub_address(path):
+        path = hub.download(os.fsdecode(given), data_locations)
+    return path, is_checkpoint(path)
 
 
 def as_tensors(given: Mapping[Any, Any], *, copy: bool) -> dict[str, Any]:

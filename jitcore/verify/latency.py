@@ -8,7 +8,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from jitcore.runtime import RunError, Session
+from jitcore.runtime import RunError, Session, TimedOut
 from jitcore.verify.flow import Flow
 from jitcore.verify.generate import Search
 from jitcore.verify.interface import Feed, Shapes, feed_text, model_inputs
@@ -51,25 +51,36 @@ def measure_latency(
         except Unverifiable as error:
             raise RunError(f"{error.reason}; {error.remedy}") from error
     else:
-        feed = _one_sample(before, samples.with_shapes(model, input_shapes or {}))
-    sessions = (before, Session(candidate))
-    _take_turns(sessions, feed, 1, _WARM_UP_RUNS, _WARM_UP_SECONDS)
-    times = _take_turns(sessions, feed, _FEWEST_RUNS, _MOST_RUNS, _SECONDS)
+        feed = one_sample(before, samples.with_shapes(model, input_shapes or {}))
+    return time_in_turns((before, Session(candidate)), (feed, feed))
+
+
+def time_in_turns(sessions: tuple[Session, Session], feeds: tuple[Feed, Feed]) -> Latency:
+    """Time each session on its own feed. Raises RunError."""
+    _take_turns(sessions, feeds, 1, _WARM_UP_RUNS, _WARM_UP_SECONDS)
+    times = _take_turns(sessions, feeds, _FEWEST_RUNS, _MOST_RUNS, _SECONDS)
     before_ms, after_ms = (1e3 * statistics.median(seconds) for seconds in times)
-    description = f"median of {len(times[0])} runs in onnxruntime on the CPU, on {feed_text(feed)}"
+    inputs = " and on ".join(dict.fromkeys(map(feed_text, feeds)))
+    description = f"median of {len(times[0])} runs in onnxruntime on the CPU, on {inputs}"
     return Latency(before_ms, after_ms, before_ms / after_ms, description)
 
 
-def _one_sample(session: Session, samples: Samples) -> Feed:
+def one_sample(session: Session, samples: Samples) -> Feed:
     try:
         session.run(samples.first)
+    except TimedOut:
+        raise
     except RunError:
         return samples.whole[0]  # what looked like a batch axis is not one
     return samples.first
 
 
 def _take_turns(
-    sessions: tuple[Session, Session], feed: Feed, fewest: int, most: int, seconds: float
+    sessions: tuple[Session, Session],
+    feeds: tuple[Feed, Feed],
+    fewest: int,
+    most: int,
+    seconds: float,
 ) -> tuple[list[float], list[float]]:
     times: tuple[list[float], list[float]] = ([], [])
     deadline = time.perf_counter() + seconds
@@ -77,8 +88,7 @@ def _take_turns(
         if turn >= fewest and time.perf_counter() > deadline:
             break
         # Strict alternation: each run finds the caches as the other model left them.
-        for session, own in zip(sessions, times, strict=True):
-            start = time.perf_counter()
+        for session, feed, own in zip(sessions, feeds, times, strict=True):
             session.run(feed)
-            own.append(time.perf_counter() - start)
+            own.append(session.seconds)
     return times

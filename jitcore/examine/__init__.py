@@ -1,0 +1,1 @@
+"""Looking at models without changing them: what one holds, and how two differ."""

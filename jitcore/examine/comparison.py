@@ -1,0 +1,58 @@
+"""Error, size and latency of any two models. What cannot be measured is said, not raised."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from jitcore.errors import UnsupportedOperation
+from jitcore.examine.contents import Contents, contents_of, open_model
+from jitcore.examine.differences import worst_first
+from jitcore.examine.findings import Findings
+from jitcore.examine.graphs import compare_graphs
+from jitcore.examine.weights import compare_weights
+from jitcore.optimizer.sources import GraphSource
+from jitcore.passes.workspace import Progress, no_progress
+
+SCHEMA_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Comparison:
+    a: Contents
+    b: Contents
+    findings: Findings
+
+    def to_dict(self) -> dict[str, Any]:
+        found = self.findings
+        return {
+            "schema_version": SCHEMA_VERSION,
+            "bytes_a": self.a.bytes,
+            "bytes_b": self.b.bytes,
+            "nodes_a": self.a.nodes,
+            "nodes_b": self.b.nodes,
+            "operators_a": self.a.operators,
+            "operators_b": self.b.operators,
+            "compared": found.reason is None,
+            "rel_l2": found.rel_l2,
+            "speedup": found.latency.speedup if found.latency else None,
+            **asdict(found),
+        }
+
+
+def compare(
+    a: str, b: str, data: Path | None = None, progress: Progress | None = None
+) -> Comparison:
+    """Measure B against A: two graphs by their outputs, two checkpoints by their tensors."""
+    first, second, progress = open_model(a), open_model(b), progress or no_progress
+    if isinstance(first, GraphSource) and isinstance(second, GraphSource):
+        found = compare_graphs(first, second, data, progress)
+    elif data is not None:
+        raise UnsupportedOperation("A checkpoint has no graph to run, so leave --data out.")
+    elif isinstance(first, list) and isinstance(second, list):
+        found = compare_weights(first, second, progress)
+    else:
+        found = Findings(
+            reason="one is a checkpoint, which has no graph to run", remedy="export it to ONNX"
+        )
+    found.differences = worst_first(found.differences)
+    return Comparison(contents_of(first), contents_of(second), found)

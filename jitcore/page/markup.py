@@ -1,0 +1,61 @@
+"""Building HTML in which every string is text, unless these functions made it."""
+
+import html
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
+
+from jitcore.text import printable, shortened
+
+_LONGEST_NAME = 300
+
+
+class Html(str):
+    """Finished markup."""
+
+
+Child: TypeAlias = "str | Iterable[Child] | None"
+
+
+def tag(name: str, css: str = "", /, *children: Child, **attributes: object) -> Html:
+    """`css` holds the classes. An underscore in an attribute's name stands for a hyphen."""
+    pairs = ({"class": css} if css else {}) | attributes
+    written = "".join(f' {k.replace("_", "-")}="{_escaped(str(v))}"' for k, v in pairs.items())
+    return Html(f"<{name}{written}>{joined(children)}</{name}>")
+
+
+def joined(child: Child) -> Html:
+    if isinstance(child, Html):
+        return child
+    if isinstance(child, str):
+        return Html(_escaped(child))
+    return Html("".join(map(joined, child or ())))
+
+
+def name(text: str) -> Html:
+    """A name from a model. bdi keeps a right-to-left one from reordering its neighbours."""
+    return tag("bdi", "name", shortened(text, _LONGEST_NAME))
+
+
+def section(title: str, lead: Child, *body: Child) -> Html:
+    return tag("section", "", tag("h2", "", title), lead and tag("p", "lead", lead), body)
+
+
+def folded(title: str, *body: Child) -> Html:
+    return tag("details", "", tag("summary", "", title), body)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[Child]], alignments: str) -> Html:
+    """`alignments` holds < for a column of text and > for one of numbers."""
+
+    def row(kind: str, cells: Sequence[Child]) -> Html:
+        styles = ("n" if alignment == ">" else "" for alignment in alignments)
+        return tag(
+            "tr", "", (tag(kind, css, cell) for css, cell in zip(styles, cells, strict=True))
+        )
+
+    body = tag("tbody", "", (row("td", cells) for cells in rows))
+    return tag("div", "scroll", tag("table", "", tag("thead", "", row("th", header)), body))
+
+
+def _escaped(text: str) -> str:
+    return html.escape(printable(text))

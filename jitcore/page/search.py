@@ -1,0 +1,52 @@
+"""The section on a budget search: every plan that was built and run, and the one that won."""
+
+from jitcore.optimizer import Report
+from jitcore.optimizer.summary import metric_name
+from jitcore.page.markup import Html, folded, section, table, tag
+from jitcore.page.plots import across, down, fitting_axis, legend, linear_axis, plot
+from jitcore.text import human_bytes
+from jitcore.verify.interface import counted
+
+_MARGIN = 1.1  # above the budget, for its label
+
+
+def budget_search(report: Report) -> Html | None:
+    budget, error = report.config.max_error, report.verification.error
+    if budget is None or not report.trials:
+        return None
+    trials = sorted(report.trials, key=lambda trial: trial.bytes)
+    sizes = [report.bytes_after, *(trial.bytes for trial in trials)]
+    x = linear_axis(sizes, lambda tick: human_bytes(round(tick)), zero=False)
+    errors = [_MARGIN * budget, error or 0, *(trial.error for trial in trials)]
+    y = fitting_axis(errors, "{:.3g}".format)
+    level = down(y, budget)
+    marks = [
+        tag("rect", "allowed", y=level, width="100%", height=f"{y.percent(budget):.2f}%"),
+        tag("line", "limit", x1=0, x2="100%", y1=level, y2=level),
+        tag("text", "mark end", f"budget {budget:g}", x="100%", y=level, dx=-4, dy=-7),
+    ]
+    for trial in trials:
+        css = "within" if trial.error <= budget else "over"
+        tip = tag("title", "", f"{human_bytes(trial.bytes)}, error {trial.error:.4g}")
+        marks.append(
+            tag("circle", css, tip, cx=across(x, trial.bytes), cy=down(y, trial.error), r=5)
+        )
+    if error is not None:
+        left, top = across(x, report.bytes_after), down(y, error)
+        text = f"chosen: {human_bytes(report.bytes_after)}"
+        # Larger models err less, so below and to the left of a point there is room.
+        css, shift = ("mark end", -12) if x.percent(report.bytes_after) > 40 else ("mark", -10)
+        drop = 26 if y.percent(error) > 12 else -16
+        marks.append(tag("circle", "chosen", tag("title", "", text), cx=left, cy=top, r=9))
+        marks.append(tag("text", css, text, x=left, y=top, dx=shift, dy=drop))
+    rows = (
+        (f"{trial.bytes:,}", f"{trial.error:.4g}", "within" if trial.error <= budget else "over")
+        for trial in trials
+    )
+    return section(
+        "Budget search",
+        f"The search built and ran {counted(len(trials), 'plan')}, each a real compressed model.",
+        legend(("within", "within the budget"), ("over", "over it"), ("chosen", "the result")),
+        plot(f"Error by {metric_name(report)}", y, x, "size of the model", 240, marks),
+        folded("The plans", table(("bytes", "error", "budget"), rows, ">><")),
+    )
