@@ -49,7 +49,8 @@ def write(package: Path, file_name: str, payload: bytes) -> None:
             partial.write_bytes(_checksum(file_name, payload) + payload)
             partial.replace(directory / file_name)
         except OSError:
+            continue
+        finally:
             with suppress(OSError):
                 partial.unlink()
-        else:
-            return
+        return

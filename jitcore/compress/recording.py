@@ -1,7 +1,7 @@
 """Running a model on samples, and looking at its inner values."""
 
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any
 
 import numpy as np
@@ -19,8 +19,8 @@ Feed = dict[str, Any]
 def loaded(model: ir.Model) -> Iterator[runtime.Session]:
     if shortage := memory_shortage(model):
         raise runtime.RunError(f"{runtime.OUT_OF_MEMORY}: {shortage}")
-    with stage_model(model, None) as staged:
-        yield runtime.Session(staged.path)
+    with stage_model(model, None) as staged, closing(runtime.Session(staged.path)) as session:
+        yield session
 
 
 def record(model: ir.Model, names: Collection[str], feeds: Sequence[Feed]) -> Iterator[Feed]:

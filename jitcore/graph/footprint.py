@@ -1,7 +1,8 @@
-"""Whether onnxruntime can load a model. A process that tries and fails is killed without a word."""
+"""Whether onnxruntime can load a model. Trying and failing would starve the whole machine."""
 
 import onnx_ir as ir
 
+from jitcore import runtime
 from jitcore.graph.inference import Inference
 from jitcore.graph.nodes import defined_in, graphs_in, is_op, reads, tensor_of, walk
 from jitcore.memory.limits import memory_left
@@ -35,6 +36,9 @@ def runtime_bytes(model: ir.Model) -> int:
 def memory_shortage(*models: ir.Model) -> str | None:
     """Say how much is needed and how much is left, if these models do not fit side by side."""
     needed, left = sum(map(runtime_bytes, models)), memory_left()
+    if left is not None and needed > left:
+        runtime.stop_idle_workers()
+        left = memory_left()
     if left is None or needed <= left:
         return None
     return f"onnxruntime would need about {needed / 1e6:,.0f} MB, and {left / 1e6:,.0f} MB are left"

@@ -9,8 +9,11 @@ from jitcore.errors import InvalidModel
 from jitcore.graph.editor import MAX_GROWTH, Editor
 from jitcore.graph.names import Names
 from jitcore.graph.nodes import is_op, subgraphs_of, walk
+from jitcore.io.decode import MAX_SUBGRAPH_DEPTH
 
 MAX_INLINED_NODES = 1_000_000
+_ALWAYS_INLINED_NODES = 50_000
+_MAX_EXPANSION = 200  # a model calls each function about once a layer
 
 
 class _Weights:
@@ -115,7 +118,7 @@ def splice_branch(branch: ir.Graph, editor: Editor) -> list[ir.Value | None] | N
 def inline_functions(editor: Editor) -> int:
     """Replace each call of a local function by its body, and return the number of calls."""
     model, calls = editor.model, 0
-    if not model.functions or inlined_size(model) > MAX_INLINED_NODES:
+    if not model.functions or not can_inline(model):
         return 0
     pending, weights = list(walk(model.graph)), _Weights(editor)
     while pending:
@@ -140,19 +143,49 @@ def inline_functions(editor: Editor) -> int:
     return calls
 
 
+def can_inline(model: ir.Model) -> bool:
+    """Whether the inlined model would be of a size to work on, and shallow enough to be read."""
+    bodies = [model.graph, *(function.graph for function in model.functions.values())]
+    stored = sum(1 for body in bodies for _ in walk(body))
+    most = min(max(_ALWAYS_INLINED_NODES, _MAX_EXPANSION * stored), MAX_INLINED_NODES)
+    return inlined_size(model) <= most and _inlined_depth(model) <= MAX_SUBGRAPH_DEPTH
+
+
 def inlined_size(model: ir.Model) -> int:
     """The number of nodes once every call is inlined, which nesting can make exponential."""
-    bodies = {key: list(walk(function.graph)) for key, function in model.functions.items()}
-    callees = {
-        key: {node.op_identifier() for node in nodes} & bodies.keys()
-        for key, nodes in bodies.items()
-    }
     sizes: dict[ir.OperatorIdentifier, int] = {}
+
+    def size(graph: ir.Graph) -> int:
+        return sum(sizes.get(node.op_identifier(), 1) for node in walk(graph))
+
+    for key in _callees_first(model):
+        sizes[key] = size(model.functions[key].graph) or 1  # even an empty call takes work
+    return size(model.graph)
+
+
+def _inlined_depth(model: ir.Model) -> int:
+    depths: dict[ir.OperatorIdentifier, int] = {}
+
+    def depth(graph: ir.Graph) -> int:
+        return max(map(below, graph), default=0)
+
+    def below(node: ir.Node) -> int:
+        own = max((1 + depth(graph) for graph in subgraphs_of(node)), default=0)
+        return own + depths.get(node.op_identifier(), 0)
+
+    for key in _callees_first(model):
+        depths[key] = depth(model.functions[key].graph)
+    return depth(model.graph)
+
+
+def _callees_first(model: ir.Model) -> list[ir.OperatorIdentifier]:
+    callees = {
+        key: {node.op_identifier() for node in walk(function.graph)} & model.functions.keys()
+        for key, function in model.functions.items()
+    }
     try:
-        for key in graphlib.TopologicalSorter(callees).static_order():
-            sizes[key] = sum(sizes.get(node.op_identifier(), 1) for node in bodies[key])
+        return list(graphlib.TopologicalSorter(callees).static_order())
     except graphlib.CycleError as error:
         raise InvalidModel(
             f"The model's function {error.args[1][0][1]!r} calls itself, which ONNX forbids."
         ) from error
-    return sum(sizes.get(node.op_identifier(), 1) for node in walk(model.graph))

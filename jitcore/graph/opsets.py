@@ -13,7 +13,7 @@ from onnx import helper
 from jitcore import runtime
 from jitcore.graph.editor import Editor
 from jitcore.graph.engine import Replacement
-from jitcore.graph.inlining import MAX_INLINED_NODES, inline_functions, inlined_size
+from jitcore.graph.inlining import can_inline, inline_functions
 from jitcore.graph.nodes import attribute, constant, operand, opset_of, optional, reader_count, walk
 from jitcore.graph.operators import OLDEST_OPSET, REDUCTIONS, SOFTMAXES
 
@@ -41,7 +41,7 @@ def obstacle(editor: Editor, opset: int) -> str | None:
         return None
     if 0 < old < OLDEST_OPSET:
         return f"its opset {old} is older than {OLDEST_OPSET}"
-    if model.functions and inlined_size(model) > MAX_INLINED_NODES:
+    if model.functions and not can_inline(model):
         return "its functions are too large to inline"
     for node in _standard_nodes(model):
         if reason := _obstacle_at(node, old, opset):

@@ -4,7 +4,6 @@ Everything is first written to a hidden folder on the destination's file system,
 """
 
 import os
-import shutil
 import stat
 import sys
 import tempfile
@@ -14,6 +13,7 @@ from pathlib import Path
 from typing import IO
 
 from jitcore.errors import WriteError
+from jitcore.io import leftovers
 from jitcore.io.sources import StrPath, as_path, hub_blob_folders
 from jitcore.io.writeback import Writeback
 
@@ -53,6 +53,15 @@ def check_replaceable(path: Path) -> None:
         raise WriteError(f"Cannot write '{path}': it is {kind}. Give the path of a file.")
 
 
+def check_writable(path: Path, *, through_link: bool = True) -> None:
+    """Raise WriteError now, rather than after the work. Only trying tells for certain."""
+    with reporting(path):
+        check_replaceable(path)
+        target = follow_link(path) if through_link else path
+    with staging_folder(target):
+        pass
+
+
 def follow_link(path: Path) -> Path:
     """Return the file to replace: a link's target, unless that is a blob of a model cache."""
     target = Path(os.path.realpath(path))
@@ -70,14 +79,14 @@ def staging_folder(destination: Path | None, scratch: Path | None = None) -> Ite
     """Yield a private folder from which files can be renamed to `destination`; then remove it.
 
     Without a destination it lies in `scratch`, or else among the system's temporary files.
+    Those that killed runs left beside it are removed first.
     """
     with reporting(destination or scratch or Path(tempfile.gettempdir())):
         nearest = nearest_folder(destination) if destination else scratch
-        folder = Path(tempfile.mkdtemp(prefix=".jitcore-", dir=nearest))
-    try:
+        folder = Path(tempfile.mkdtemp(prefix=leftovers.PREFIX, dir=nearest))
+    with leftovers.held(folder):
+        leftovers.sweep(folder)
         yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 def write_chunks(path: Path, chunks: Iterable[bytes | memoryview], *, lasting: bool = True) -> None:

@@ -17,9 +17,9 @@ from jitcore.errors import InvalidType, InvalidValue, UnsupportedOperation, Veri
 from jitcore.graph.engine import RuleFault
 from jitcore.graph.inlining import inline_functions
 from jitcore.graph.stored import bytes_by_type, stored_tensors
-from jitcore.io.atomic import check_replaceable, reporting
+from jitcore.io.atomic import check_writable
 from jitcore.io.models import copy_model, stage_model, to_proto
-from jitcore.io.sources import as_path
+from jitcore.io.sources import as_onnx_output
 from jitcore.io.spill import SPILL, Spill
 from jitcore.io.tensors import save
 from jitcore.optimizer.advice import advice
@@ -31,7 +31,7 @@ from jitcore.optimizer.sources import GraphSource
 from jitcore.optimizer.tuning import tune
 from jitcore.passes import Pass
 from jitcore.passes.workspace import Progress, Workspace, no_progress
-from jitcore.verify import Latency, Samples, Verification, read_samples
+from jitcore.verify import Latency, ResultStuck, Samples, Verification, read_samples
 
 _MAX_REDOS = 4
 _SWITCHED_OFF = Verification.skipped("verification was switched off")
@@ -73,6 +73,7 @@ class Job:
             raise UnsupportedOperation(
                 "A mapping has no graph to run, so no budget or activations."
             )
+        self._checked_output()
         done = Schedule(tensors, self.passes, self.config, Workspace(self.progress or no_progress))
         done.run()
         if self.output is not None:
@@ -81,6 +82,10 @@ class Job:
         return Result(tensors, self._report(done, done.first.nbytes, done.last.nbytes, check, None))
 
     def _on_graph(self, source: GraphSource) -> Result:
+        source.model.meta[SPILL] = Spill(self._checked_output())
+        runtime.chosen_seconds()  # a wrong setting is refused before the work
+        if self.verify or self.benchmark or self.data is not None:
+            runtime.start_early()
         samples = None if self.data is None else read_samples(self.data, source.model)
         shapes = {name: tuple(dims) for name, dims in self.config.input_shapes.items()}
         compresses = any(step.lossy and not why_off(step, self.config) for step in self.passes)
@@ -88,12 +93,13 @@ class Job:
             raise InvalidValue(f"{reason} Give some with --data; 16 are often enough.")
         fitted = samples and samples.with_shapes(source.model, shapes)
         left_out: dict[str, str] = {}
-        source.model.meta[SPILL] = Spill(self._checked_output())
         with Original(source, samples, shapes) as original:
             while True:
                 done = self._transform(source.model, self.passes, left_out, fitted)
                 try:
                     return self._deliver(original, done, left_out)
+                except ResultStuck:
+                    raise  # every step of the search for a culprit would wait as long
                 except VerificationError as error:
                     is_right = functools.partial(self._is_right_without, original)
                     fired = list(+done.workspace.rules)
@@ -105,9 +111,8 @@ class Job:
     def _checked_output(self) -> Path | None:
         if self.output is None:
             return None
-        output = as_path(self.output).absolute()
-        with reporting(output):
-            check_replaceable(output)
+        output = as_onnx_output(self.output).absolute()
+        check_writable(output, through_link=not self.external_data)
         return output
 
     def _deliver(self, original: Original, done: Schedule, left_out: dict[str, str]) -> Result:

@@ -8,6 +8,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from jitcore.graph.footprint import memory_shortage
+from jitcore.graph.inlining import MAX_INLINED_NODES, inlined_size
 from jitcore.io.models import stage_model
 from jitcore.io.reading import data_locations
 from jitcore.optimizer.sources import GraphSource
@@ -42,6 +43,11 @@ class Original(ExitStack):
     ) -> Verification:
         """On `samples`, or else on all there are. `written` is a file of `result`."""
         model = self.source.model
+        if model.functions and inlined_size(model) > MAX_INLINED_NODES:
+            return Verification.skipped(
+                f"the model's functions expand to more than {MAX_INLINED_NODES:,} nodes",
+                "compare the two models in the runtime that you deploy to",
+            )
         for name, loaded in (("original", model), ("result", result)):
             if shortage := memory_shortage(loaded):
                 return Verification.skipped(

@@ -28,13 +28,13 @@ from jitcore.errors import UnsupportedOperation
 from jitcore.graph.editor import Editor
 from jitcore.graph.nodes import is_op, operand
 from jitcore.graph.opsets import obstacle
-from jitcore.io.atomic import staging_folder
+from jitcore.io.atomic import reporting, staging_folder
 from jitcore.io.models import copy_model, serialized_size
 from jitcore.io.spill import scratch_folder
 from jitcore.optimizer.budget import Option, Step, cheapest_first, longest_fit
 from jitcore.optimizer.sensitivity import input_harms, weight_harms
 from jitcore.passes.workspace import Trial, Tuning, Workspace
-from jitcore.runtime import RunError, Session
+from jitcore.runtime import Fault, RunError, Session, TimedOut
 from jitcore.verify import Metric, Samples, error_between
 
 Choices = Mapping[str, Scheme | None]
@@ -59,8 +59,10 @@ def tune(samples: Samples, model: ir.Model, config: Config, workspace: Workspace
         return _Tuner(samples, model, config, workspace).tune()
     except RunError as error:
         if needs_samples(config):
+            remedy = f"; {error.remedy}" if isinstance(error, Fault) else ""
             raise UnsupportedOperation(
-                f"These settings need to run the model on the samples, which failed: {error}"
+                "These settings need to run the model on the samples, which failed: "
+                f"{error}{remedy}"
             ) from error
         workspace.note(f"The weights were rounded without calibration: {error}")
         return Tuning(config)
@@ -110,7 +112,8 @@ class _Tuner:
             if self._calibrates and self._can_measure and self._gains_from_calibration():
                 self._rounder.calibration = calibration = Calibration(folder)
                 plans, feeds = list(self._watched.values()), self._seen.batches
-                calibration.gather(self._model, plans, feeds, self._progress("calibration"))
+                with reporting(folder.parent):
+                    calibration.gather(self._model, plans, feeds, self._progress("calibration"))
             self._find_grids()
             choices = self._choose()
             is_calibrated = bool(self._rounder.calibration)
@@ -164,6 +167,8 @@ class _Tuner:
                 try:
                     got = map(session.run, self._unseen.batches)
                     error = error_between(self._metric, self._wanted, got, self._unseen.counts)
+                except TimedOut:
+                    raise  # every further plan might take as long
                 except RunError:  # rounding moved an index out of range, say
                     error = math.inf
             self._errors[key] = error

@@ -12,7 +12,7 @@ from jitcore.config import TARGETS, Config
 from jitcore.errors import UnsupportedOperation
 from jitcore.graph.editor import Editor
 from jitcore.graph.engine import RuleSet
-from jitcore.graph.inlining import inline_functions
+from jitcore.graph.inlining import can_inline, inline_functions
 from jitcore.graph.nodes import opset_of
 from jitcore.graph.operators import NEWEST_OPSET, OLDEST_OPSET
 from jitcore.graph.opsets import obstacle, raise_opset
@@ -73,7 +73,9 @@ class ConstantFolding(GraphPass):
     def rewrite(self, editor: Editor, config: Config, workspace: Workspace) -> None:
         if runtime.version() is None:
             workspace.note("Without onnxruntime, only basic operators were folded.")
-        if inline_functions.__name__ not in workspace.disabled_rules:
+        if editor.model.functions and not can_inline(editor.model):
+            workspace.note("The model's functions are too large or too deep to inline, and stay.")
+        elif inline_functions.__name__ not in workspace.disabled_rules:
             workspace.rules[inline_functions.__name__] += inline_functions(editor)
         super().rewrite(editor, config, workspace)
 

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from jitcore import runtime
 from jitcore.errors import InvalidValue
-from jitcore.runtime import RunError
+from jitcore.runtime import Fault, RunError
 from jitcore.verify.flow import Flow
 from jitcore.verify.generate import GIVE_SAMPLES, Search
 from jitcore.verify.interface import Feed, Input, Shapes, counted, feed_text, model_inputs
@@ -130,6 +130,9 @@ class _Job:
             name, feed, count = pending.popleft()
             try:
                 trial = run_trial(session, name, feed, self._flow.random_outputs)
+            except Fault as error:
+                reason = f"the original does not run on {name} ({feed_text(feed)}): {error}"
+                raise Unverifiable(reason, error.remedy) from error
             except RunError as error:
                 if str(error) == runtime.OUT_OF_MEMORY:
                     reason = "there is not enough memory to run the original"

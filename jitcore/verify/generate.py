@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from jitcore.runtime import RunError, Session
+from jitcore.runtime import Fault, Killed, RunError, Session, TimedOut
 from jitcore.verify.axes import Axes, Kind, Plan
 from jitcore.verify.flow import Flow
 from jitcore.verify.interface import Feed, Input, counted, feed_text
@@ -21,6 +21,7 @@ MOST_ELEMENTS = 1 << 26  # in one feed
 _MOST_DEFAULT_ELEMENTS = 1 << 22
 _SEARCH_SECONDS = 30  # for one feed
 _MOST_MOVES = 24
+_MOST_CRASHES = 8  # each costs a new process and another load
 _MOST_FLAG_SETTINGS = 8
 
 # No two kinds of axis share a size, so that mixing them up shows.
@@ -58,6 +59,7 @@ class Search:
         self._axes = functools.cache(functools.partial(Axes, self._usages))
         self._flags = sum(usage.role is Role.FLAG for usage in self._usages)
         self._refusal: str | None = None
+        self._faults: list[tuple[Fault, str]] = []
         self._silencers: Feed = {}
         self.notes: list[str] = []
 
@@ -92,6 +94,10 @@ class Search:
     def _require(self, plan: Plan, recipe: Recipe) -> _Found:
         if found := self._find(plan, recipe):
             return found
+        if self._faults:
+            fault, shapes = self._faults[-1]
+            reason = f"the original does not run on generated inputs ({shapes}): {fault}"
+            raise Unverifiable(reason, fault.remedy)
         if self._refusal is None:
             raise Unverifiable(
                 f"the model's inputs have more than the {MOST_ELEMENTS:,} elements that are "
@@ -131,6 +137,8 @@ class Search:
                 yield from (_Guess(fallback, sizes, each) for fallback, sizes in group)
 
     def _try(self, guess: _Guess, changes: Feed | None = None) -> _Found | None:
+        if self._has_given_up():
+            return None
         layout = self._axes(guess.plan.rank).layout(guess.sizes, guess.plan)
         if sum(map(math.prod, layout.shapes.values())) > MOST_ELEMENTS:
             return None
@@ -138,9 +146,17 @@ class Search:
         feed |= self._silencers | (changes or {})
         try:
             return _Found(guess, run_trial(self._session, "", feed, self._flow.random_outputs))
+        except Fault as error:
+            # A copy, as the traceback would keep this search, and so its model, in memory.
+            self._faults.append((type(error)(str(error)), feed_text(feed)))
         except RunError as error:
             self._refusal = self._refusal or f"{error} (with {feed_text(feed)})"
-            return None
+        return None
+
+    def _has_given_up(self) -> bool:
+        """Other values may get round a crash, such as a division. A hang is too dear to repeat."""
+        stuck = any(isinstance(fault, TimedOut | Killed) for fault, _ in self._faults)
+        return stuck or len(self._faults) >= _MOST_CRASHES
 
     def _with_finite_outputs(self, best: _Found) -> _Found:
         """NaN equals NaN whatever the model did, so look for values that give numbers."""
@@ -212,6 +228,12 @@ class Search:
         return found
 
     def _note_gaps(self, found: list[_Found]) -> None:
+        if self._faults:
+            fault, shapes = self._faults[-1]
+            self.notes.append(
+                f"Some generated inputs were left out, as the original fails on them ({shapes}): "
+                f"{fault}."
+            )
         axes = self._axes(found[0].guess.plan.rank)
         stuck = [
             f"{name}={size}"

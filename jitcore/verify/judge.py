@@ -6,17 +6,18 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from jitcore.errors import VerificationError
-from jitcore.runtime import OUT_OF_MEMORY, RunError, Session
+from jitcore.runtime import OUT_OF_MEMORY, Fault, Killed, Limits, RunError, Session, TimedOut
 from jitcore.verify.flow import Flow
 from jitcore.verify.metrics import Meter
 from jitcore.verify.nudge import nudged_feed, nudged_weights
 from jitcore.verify.outputs import Flat, Tally, padded, turned_non_finite
 from jitcore.verify.tolerance import Tolerance, Tolerances, fault
-from jitcore.verify.trial import Trial, Unverifiable, answer
+from jitcore.verify.trial import ResultStuck, Trial, Unverifiable, answer
 
 MORE_MEMORY = "free some memory, or give fewer or smaller samples with --data"
 
 _NUDGES = 4
+_MOST_SLOWDOWN = 20  # a result may always take this many times as long as the original
 _ORT_BLAMED = (
     "onnxruntime's own graph optimizations change or break the original, so both models were "
     "compared with them off."
@@ -29,6 +30,10 @@ Echoes = dict[tuple[Trial, str], list[Flat]]
 
 class _DoesNotRun(VerificationError):
     """The result fails to load or to run, as opposed to giving a wrong answer."""
+
+
+class _NeverEnds(_DoesNotRun, ResultStuck):
+    """It does not run, and it is costly to find that out."""
 
 
 class _LostRandomness(VerificationError):
@@ -47,6 +52,7 @@ class Judge:
         self.reshaped: Counter[str] = Counter()
         self.notes: list[str] = []
         self.trials = 0
+        self._nudges_hang = False
 
     def lossy(self, trials: Sequence[Trial]) -> None:
         """Measure the error, and refuse only what is broken."""
@@ -98,19 +104,20 @@ class Judge:
         try:
             return self._run_candidate(trials, optimize=True), True
         except _DoesNotRun as error:
-            message = str(error)
+            message, kind = str(error), type(error)
         except _LostRandomness:
             message = None  # onnxruntime's optimizer merges some draws by itself
         # Outside the handler, whose traceback keeps the result loaded.
         if message and self._optimized_original(trials):
-            raise VerificationError(message)
+            raise kind(message)
         self.notes.append(_ORT_BLAMED)
         return self._run_candidate(trials, optimize=False), False
 
     def _run_candidate(self, trials: Sequence[Trial], *, optimize: bool) -> Answers:
         answers, step = {}, "load in onnxruntime"
+        limits = Limits(fewest_seconds=_MOST_SLOWDOWN * max(trial.seconds for trial in trials))
         try:
-            session = Session(self._candidate, optimize=optimize)
+            session = Session(self._candidate, optimize=optimize, limits=limits)
             for trial in trials:
                 step = f"run on {trial.label}"
                 answers[trial] = outputs = answer(session, trial.feed)
@@ -121,6 +128,13 @@ class Judge:
                     )
                 if trial.random:
                     self._check_random(trial, outputs, answer(session, trial.feed))
+        except (TimedOut, Killed) as error:
+            remedy = (
+                "If it is only slow, set JITCORE_RUN_TIMEOUT to more seconds."
+                if isinstance(error, TimedOut)
+                else "Free some memory, or give fewer or smaller samples with --data."
+            )
+            raise _NeverEnds(f"the result does not {step}: {error}. {remedy}") from error
         except RunError as error:
             if str(error) == OUT_OF_MEMORY:
                 reason = "there is not enough memory to run the result"
@@ -216,11 +230,14 @@ class Judge:
 
     def _nudged_original(self, trials: Iterable[Trial], attempt: int) -> Answers:
         """Return the original's answers with weights and inputs nudged; none if it fails."""
+        if self._nudges_hang:
+            return {}
         weights = nudged_weights(self._flow.model, attempt)
         try:
             session = Session(self._original, optimize=False, weights=weights)
             return {trial: answer(session, nudged_feed(trial.feed, attempt)) for trial in trials}
-        except RunError:
+        except RunError as error:
+            self._nudges_hang = isinstance(error, TimedOut)
             return {}
 
     def _optimized_original(self, trials: Sequence[Trial]) -> Answers:
@@ -236,12 +253,16 @@ def open_original(original: bytes | Path, *, optimize: bool) -> Session:
     """Load the original, with the other setting of `optimize` if it only loads so."""
     try:
         return Session(original, optimize=optimize)
+    except (TimedOut, Killed) as error:
+        raise Unverifiable(f"the original does not load: {error}", error.remedy) from error
     except RunError as error:
         cause = str(error)
     if cause == OUT_OF_MEMORY:
         raise Unverifiable("there is not enough memory to load the original", MORE_MEMORY)
     try:
         return Session(original, optimize=not optimize)
+    except Fault as error:
+        raise Unverifiable(f"the original does not load: {error}", error.remedy) from error
     except RunError as error:
         remedy = "compare the two models in the runtime that you deploy to"
         if "opset" in cause.lower() or "IR version" in cause:

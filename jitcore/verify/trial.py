@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+from jitcore.errors import VerificationError
 from jitcore.runtime import Session
 from jitcore.verify.interface import Feed, feed_text
 from jitcore.verify.outputs import Flat, flatten
@@ -22,6 +23,10 @@ class Unverifiable(Exception):
         self.reason, self.remedy = reason, remedy
 
 
+class ResultStuck(VerificationError):
+    """The result hung, or was killed for its memory. Trying it again would cost as much."""
+
+
 @dataclass(frozen=True, eq=False)
 class Trial:
     name: str
@@ -30,6 +35,7 @@ class Trial:
     random: frozenset[str]  # the outputs that changed between runs
     clearly_random: frozenset[str]
     samples: int | None = None  # in the feed, where that is known
+    seconds: float = 0  # that the original took
 
     @property
     def label(self) -> str:
@@ -47,7 +53,7 @@ def answer(session: Session, feed: Feed) -> dict[str, Flat]:
 
 def run_trial(session: Session, name: str, feed: Feed, may_be_random: frozenset[str]) -> Trial:
     """Run the original, repeatedly if need be: inputs can silence a random operator."""
-    expected = answer(session, feed)
+    expected, seconds = answer(session, feed), session.seconds
     changes: dict[str, int] = {}
     deadline = time.perf_counter() + _REPEAT_SECONDS
     for repeat in range(_MOST_REPEATS):
@@ -59,4 +65,4 @@ def run_trial(session: Session, name: str, feed: Feed, may_be_random: frozenset[
             if changed := expected[output].count_changes(again[output]):
                 changes[output] = changed
     clear = frozenset(output for output, count in changes.items() if count >= _CLEARLY_RANDOM)
-    return Trial(name, feed, expected, frozenset(changes), clear)
+    return Trial(name, feed, expected, frozenset(changes), clear, seconds=seconds)

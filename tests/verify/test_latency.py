@@ -18,11 +18,12 @@ def test_medians_of_alternating_runs_in_bounded_time(monkeypatch):
     class Scripted(Session):
         def __init__(self, source):
             self.source = source
-            self.seconds = itertools.cycle({b"a": [0.03, 0.03, 0.5], b"b": [0.01]}[source])
+            self.script = itertools.cycle({b"a": [0.03, 0.03, 0.5], b"b": [0.01]}[source])
 
         def run(self, feed):
             order.append(self.source)
-            now[0] += next(self.seconds)
+            self.seconds = next(self.script)
+            now[0] += self.seconds
 
     monkeypatch.setattr(latency, "Session", Scripted)
     monkeypatch.setattr(latency, "time", SimpleNamespace(perf_counter=lambda: now[0]))

@@ -139,7 +139,7 @@ class TestBlame:
     def miscompile(self, monkeypatch):
         load, victims = Session.__init__, []
 
-        def swapping(session, source, *, optimize=True, weights=None):
+        def swapping(session, source, *, optimize=True, **_):
             hit = optimize and any(source == victim.SerializeToString() for victim in victims)
             load(session, self.wrong.SerializeToString() if hit else source, optimize=optimize)
 

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from jitcore.graph.editor import MAX_GROWTH, Editor
 from jitcore.graph.engine import Replacement
-from jitcore.graph.evaluate import evaluate
+from jitcore.graph.evaluate import Bounds, evaluate
 from jitcore.graph.inlining import splice_branch
 from jitcore.graph.nodes import Array, attribute, is_op, node_bytes, reader_count, reads, tensor_of
 from jitcore.passes.rules.sets import FOLDING
@@ -57,7 +57,7 @@ def constant_inputs(node: ir.Node, g: Editor) -> Replacement:
     scratch = max(_MAX_SCRATCH_BYTES, 2 * sum(tensor.nbytes for tensor in leaves.values()))
     if _predicted_bytes(node, g) > allowed or any(_predicted_bytes(n, g) > scratch for n in nodes):
         return None
-    results = _compute(nodes, leaves, g)
+    results = _compute(nodes, leaves, scratch, g)
     if results is None:
         return None
     stored = sum(_bytes_of(array) for array in results if array is not None)
@@ -118,16 +118,16 @@ def _predicted_bytes(node: ir.Node, g: Editor) -> int:
 
 
 def _compute(
-    nodes: list[ir.Node], leaves: dict[ir.Value, ir.TensorProtocol], g: Editor
+    nodes: list[ir.Node], leaves: dict[ir.Value, ir.TensorProtocol], scratch: int, g: Editor
 ) -> list[Array | None] | None:
     """A value is in memory from its first reader to its last."""
     known: dict[ir.Value, Array] = {}
     last_reader = {value: node for node in nodes for value in reads(node)}
     for node in nodes:
         known |= {v: leaves[v].numpy() for v in reads(node) if v in leaves and v not in known}
-        results = evaluate(
-            node, {value: known[value] for value in reads(node)}, g.model.opset_imports
-        )
+        sizes = [g.fact(output).nbytes for output in node.outputs if output.name]
+        bounds = Bounds(scratch, is_sure=None not in sizes and sum(filter(None, sizes)) <= scratch)
+        results = evaluate(node, {value: known[value] for value in reads(node)}, g.model, bounds)
         if results is None:
             return None
         known = {v: array for v, array in known.items() if last_reader.get(v) is not node}

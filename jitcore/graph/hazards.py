@@ -1,0 +1,82 @@
+"""Which constant nodes could crash, stall or exhaust the process that computes them."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from jitcore.graph.nodes import Array, attribute, is_op
+from jitcore.graph.operators import ARITHMETIC, COMPARISONS, REDUCTIONS, SOFTMAXES, UNARY
+
+Inputs = Sequence[Array | None]
+
+_BROADCASTING = ARITHMETIC | COMPARISONS | {"Where"}
+# Their outputs are at most a few times as large as their inputs.
+_MODEST = UNARY.union(
+    REDUCTIONS,
+    SOFTMAXES,
+    ("ArgMax", "ArgMin", "Cast", "CastLike", "Clip", "Compress", "CumSum", "EyeLike", "Flatten"),
+    ("GatherElements", "IsInf", "IsNaN", "NonZero", "QuantizeLinear", "Reshape", "ScatterElements"),
+    ("ScatterND", "Shape", "Size", "Slice", "Split", "Squeeze", "Transpose", "Trilu", "Unsqueeze"),
+)
+# Their time goes with the size of their inputs and outputs.
+_LINEAR = _MODEST.union(
+    _BROADCASTING, ("Concat", "ConstantOfShape", "Expand", "Gather", "Range", "Tile")
+)
+_MAX_PRODUCT_ELEMENTS = 1 << 20
+_WIDEST_ELEMENT = 8
+
+
+def traps(node: ir.Node, inputs: Inputs) -> bool:
+    """Whether this is an integer division that has no result, and stops most processors."""
+    if not is_op(node, "Div", "Mod") or len(inputs) != 2:
+        return False
+    a, b = inputs
+    if a is None or b is None or a.dtype.kind not in "iu":
+        return False
+    return not b.all() or (
+        a.dtype.kind == "i" and bool((b == -1).any() and (a == np.iinfo(a.dtype).min).any())
+    )
+
+
+def may_grow(node: ir.Node, inputs: Inputs, nbytes: int) -> bool:
+    """Whether the outputs might take far more than `nbytes`, going by the inputs alone."""
+    arrays = [array for array in inputs if array is not None]
+    if node.domain or any(not array.size and max(array.shape) > nbytes for array in arrays):
+        return True
+    if node.op_type in _MODEST:
+        return False
+    try:
+        return not _elements(node, arrays) * _WIDEST_ELEMENT <= nbytes
+    except (ValueError, IndexError, TypeError, ArithmeticError):
+        return True
+
+
+def _elements(node: ir.Node, arrays: Sequence[Array]) -> float:
+    match node.op_type, arrays:
+        case "Concat", _:
+            return sum(array.size for array in arrays)
+        case "Gather", [data, indices]:
+            return int(data.size // data.shape[attribute(node, "axis", 0)] * indices.size)
+        case "Expand", [data, shape]:
+            return math.prod(np.broadcast_shapes(data.shape, tuple(shape.tolist())))
+        case "ConstantOfShape", [shape]:
+            return int(math.prod(shape.tolist()))
+        case "Range", [start, limit, delta]:
+            return float((limit.item() - start.item()) / delta.item())
+        case name, _ if name in _BROADCASTING:
+            return math.prod(np.broadcast_shapes(*(array.shape for array in arrays)))
+    return math.inf
+
+
+def is_harmless(node: ir.Node, inputs: Inputs) -> bool:
+    """Whether onnxruntime is sure to come back soon, given that the outputs are not huge."""
+    sizes = [array.size for array in inputs if array is not None]
+    if node.domain or not all(sizes):  # kernels divide by the sizes of their inputs
+        return False
+    if node.op_type in ("MatMul", "Gemm"):
+        return sum(sizes) <= _MAX_PRODUCT_ELEMENTS
+    if node.op_type == "Pad":
+        return bool(attribute(node, "mode", "constant") == "constant")
+    return node.op_type in _LINEAR

@@ -1,0 +1,57 @@
+"""Importing onnxruntime, which is an optional extra, and making its errors readable."""
+
+import re
+from typing import Any
+
+from jitcore.errors import JitcoreError
+
+INSTALL_REMEDY = "install onnxruntime: pip install 'jitcore[runtime]'"
+OUT_OF_MEMORY = "not enough memory"  # the whole message of such a RunError
+
+_LONGEST_CAUSE = 400
+_STATUS_PREFIX = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:")
+# A place in onnxruntime's C++ source, then the signature of the function there.
+_SOURCE_PLACE = re.compile(r"\S+\.(?:cc|h|cpp):\d+ (?:[^()]*?::\S*?\(.*?\)(?: const)? |\w+ )?")
+_TEMPLATE_ARGUMENTS = re.compile(r"\[with .*?\] ")
+
+
+class RunError(JitcoreError):
+    """onnxruntime is missing, or could not load or run a model."""
+
+
+class Fault(RunError):
+    """onnxruntime did not come back: its process crashed, was killed, or ran out of time."""
+
+    remedy = "compare the two models in the runtime that you deploy to, or try another onnxruntime"
+
+
+class Killed(Fault):
+    remedy = "free some memory, or give fewer or smaller samples with --data"
+
+
+class TimedOut(Fault):
+    remedy = (
+        "set JITCORE_RUN_TIMEOUT to more seconds if the model is that slow, or give samples that "
+        "it finishes on with --data"
+    )
+
+
+def onnxruntime() -> Any:
+    try:
+        import onnxruntime
+    except ModuleNotFoundError as error:
+        raise RunError("onnxruntime is not installed") from error
+    except (ImportError, OSError) as error:
+        raise RunError(f"onnxruntime cannot be imported: {cause_of(error)}") from error
+    return onnxruntime
+
+
+def cause_of(error: Exception) -> str:
+    """Reduce an error to one line, without onnxruntime's status codes and C++ signatures."""
+    text = " ".join(str(error).split())
+    if isinstance(error, MemoryError) or "bad_alloc" in text or "Failed to allocate" in text:
+        return OUT_OF_MEMORY
+    for noise in (_STATUS_PREFIX, _SOURCE_PLACE, _TEMPLATE_ARGUMENTS):
+        text = noise.sub("", text)
+    text = text.strip() or type(error).__name__
+    return text if len(text) <= _LONGEST_CAUSE else text[: _LONGEST_CAUSE - 3] + "..."
