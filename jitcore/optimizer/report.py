@@ -35,7 +35,7 @@ class PassReport:
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
-    """The measured outcome of a run. It prints as a table; docs/optimizing.md lists the fields."""
+    """The measured outcome of a run. It prints as a table; docs/reports.md lists the fields."""
 
     schema_version: int = SCHEMA_VERSION
     bytes_before: int
