@@ -10,13 +10,19 @@ from jitcore.cli.info import info, passes
 from jitcore.cli.optimize import optimize
 from jitcore.cli.terminal import show_lines
 
+
+def _plain(name: str) -> str:
+    """Names may be in any letter case, except that -o and -O differ."""
+    return name if len(name) == 1 else name.lower().replace("_", "-")
+
+
 app = typer.Typer(
     help="Get a model ready for inference: smaller, faster, and checked against the original.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode="rich",  # for the panels; jitcore.cli.flags escapes the texts
-    context_settings={"help_option_names": ["-h", "--help"]},
+    context_settings={"help_option_names": ["-h", "--help"], "token_normalize_func": _plain},
 )
 for command in (optimize, compare, inspect, passes, info):
     app.command()(command)

@@ -1,6 +1,5 @@
 """`jitcore optimize`."""
 
-import re
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
@@ -19,7 +18,7 @@ _MAKE, _WEIGHTS, _CHECK = "What to make", "Compression", "Checking and reporting
 
 def optimize(
     model: Annotated[str, argument("MODEL", MODEL_HELP)],
-    output: Annotated[Path, option(_MAKE, "OUT", "Where to write the result.", "-o", "--output")],
+    output: Annotated[str, option(_MAKE, "OUT", "Where to write the result.", "-o", "--output")],
     preset: Annotated[str | None, option(_MAKE, "NAME", "cpu, gpu, mobile, edge or wasm.")] = None,
     level: Annotated[
         int | None, option(_MAKE, "0..3", "How far to go; 2 by default.", "-O", "--level")
@@ -78,6 +77,7 @@ def optimize(
 ) -> None:
     """Clean a model, compress its weights if asked, and verify the result."""
     import_optimizer()
+    from jitcore.io.sources import as_path
     from jitcore.optimizer.checkpoints.workers import dask_executor
 
     with errors_as_exit_codes():
@@ -100,8 +100,8 @@ def optimize(
             read_settings(config) if config else {},
             {name: value for name, value in flags.items() if value is not None},
         )
-        reports = report or []
-        check_destinations(output, reports, Path(model), [data, config])
+        reports = [as_path(path) for path in report or []]
+        check_destinations(Path(output), reports, Path(model), [data, config])
         chosen = Config(**settings)
         cluster = nullcontext() if scheduler is None else dask_executor(scheduler)
         with progress_bar("reading the model", quiet=quiet) as progress, cluster as executor:
@@ -116,17 +116,18 @@ def optimize(
                 executor=executor,
                 progress=progress,
             )
-        written = [output]
+        written = [Path(output)]
         try:
-            save_reports(result, reports, model, output)
+            save_reports(result, reports, model, Path(output))
             written += reports
         finally:  # the model is in place, whatever becomes of these files
             show_report(result.report, written, quiet=quiet, json=as_json)
 
 
-def _parse_shape(text: str) -> tuple[str, list[int]]:
+def _parse_shape(text: str) -> tuple[str, str]:
     name, _, dims = text.rpartition("=")
-    sizes = re.split(r"\s*[,xX]\s*", dims.strip("[]() "))
-    if not name or not all(size.isdecimal() for size in sizes):
-        raise InvalidValue(f"--input-shape takes NAME=1,3,224,224, not {text!r}.")
-    return name, list(map(int, sizes))
+    if not name:
+        raise InvalidValue(
+            f"--input-shape takes NAME=1,3,224,224, not {text!r}. Put the input's name first."
+        )
+    return name, dims

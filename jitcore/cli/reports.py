@@ -69,4 +69,4 @@ def show_report(report: "Report", written: Sequence[Path], *, quiet: bool, json:
 
 def _real(path: Path) -> str:
     """Unlike `resolve`, this does not raise at a loop of links."""
-    return os.path.realpath(path)
+    return os.path.realpath(os.path.expanduser(path))  # noqa: PTH111 - nor at an unknown user

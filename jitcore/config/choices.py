@@ -16,6 +16,7 @@ def choose(
         return spellings[spelling]
     known = {**(nicknames or {}), **spellings}
     near = difflib.get_close_matches(spelling, known, n=1)
+    near += [name for name in known if spelling in name.split("_")]
     hint = f" Did you mean {known[near[0]]!r}?" if near else ""
     raise InvalidValue(
         f"Unknown {what} {given!r}.{hint} Choose from: {', '.join(spellings.values())}."

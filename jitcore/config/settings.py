@@ -3,6 +3,7 @@
 import math
 import numbers
 import operator
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
@@ -32,6 +33,8 @@ ACTIVATIONS = ("dynamic", "static")
 
 # Naming one of these settings asks for compression.
 _LOSSY_REQUESTS = ("weights", "max_error", "activations", "overrides")
+# JSON's null leaves these out.
+_EMPTY_BY_DEFAULT = ("preset", "exclude", "overrides", "input_shapes", "skip")
 # Stands for a switch that the caller left out, whose default depends on the other settings.
 _UNSET: Any = object()
 
@@ -185,7 +188,14 @@ def _known_keys(given: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(given, Mapping):
         raise InvalidType(f"Settings must be a dict, not {type(given).__name__}.")
     keys = ["preset", "schema_version", *(item.name for item in fields(Config))]
-    layer = {choose("config key", key, keys): value for key, value in given.items()}
+    layer: dict[str, Any] = {}
+    for spelling, value in given.items():
+        if (key := choose("config key", spelling, keys)) in layer:
+            raise InvalidValue(f"The config key {key!r} is given twice. Keep one.")
+        layer[key] = value
+    for key in _EMPTY_BY_DEFAULT:
+        if layer.get(key) is None:
+            layer.pop(key, None)
     version = _whole("schema_version", layer.pop("schema_version", SCHEMA_VERSION), 1)
     if version > SCHEMA_VERSION:
         raise InvalidValue(
@@ -223,10 +233,20 @@ def _shapes(value: object) -> dict[str, tuple[int, ...]]:
         isinstance(name, str) and isinstance(dims, Iterable) for name, dims in value.items()
     ):
         raise InvalidType(f"input_shapes must be like {{'x': [1, 3, 224, 224]}}, not {value!r}.")
-    return {
-        name: tuple(_whole(f"A dimension of input {name!r}", dim, 0, 2**63 - 1) for dim in dims)
-        for name, dims in value.items()
-    }
+    return {name: _shape(name, dims) for name, dims in value.items()}
+
+
+def _shape(name: str, dims: Iterable[object]) -> tuple[int, ...]:
+    """Numbers, or text such as "1,3,224,224" or "1x3x224x224"."""
+    if isinstance(dims, str):
+        sizes = re.split(r"\s*[,xX\N{MULTIPLICATION SIGN}]\s*|\s+", dims.strip("[](), "))
+        if not all(size.isdecimal() for size in sizes):
+            raise InvalidValue(
+                f"The shape of input {name!r} must be like 1,3,224,224 or 1x3x224x224, with a "
+                f"number for every axis, not {dims!r}."
+            )
+        dims = map(int, sizes)
+    return tuple(_whole(f"A dimension of input {name!r}", dim, 0, 2**63 - 1) for dim in dims)
 
 
 def _budget(value: object) -> float:
@@ -249,6 +269,11 @@ def _overrides(value: object) -> dict[str, dict[str, Any]]:
     return {name: _override(name, given) for name, given in value.items()}
 
 
+def _is_rest_of_name(entry: tuple[object, object]) -> bool:
+    """TOML reads the unquoted a.b.weight as nested tables."""
+    return entry[0] in ("weight", "bias") or isinstance(entry[1], Mapping)
+
+
 def _override(name: str, given: object) -> dict[str, Any]:
     allowed = {
         "granularity": GRANULARITIES,
@@ -256,6 +281,12 @@ def _override(name: str, given: object) -> dict[str, Any]:
         "activations": ACTIVATIONS,
     }
     result: dict[str, Any] = {"weights": "int8"}
+    if isinstance(given, Mapping) and any(map(_is_rest_of_name, given.items())):
+        raise InvalidValue(
+            f"The override of {name!r} has the keys {list(given)}, and takes weights, "
+            f"{', '.join(allowed)} and block_size. In TOML, put a tensor name with dots in quotes: "
+            '"fc.weight" = "int8".'
+        )
     for spelling, value in (given if isinstance(given, Mapping) else {"weights": given}).items():
         key = choose(f"key for {name!r}", spelling, ["weights", *allowed, "block_size"])
         if key == "block_size" and value is not None:

@@ -66,6 +66,8 @@ WEIGHT_FORMATS = {
 _NICKNAMES = {
     **dict.fromkeys(("fp16", "f16", "half"), "float16"),
     "bf16": "bfloat16",
+    **dict.fromkeys(("8", "8bit", "i8", "q8", "q8_0", "qint8"), "int8"),
+    **dict.fromkeys(("4", "4bit", "i4", "q4", "q4_0", "qint4"), "int4"),
     **dict.fromkeys(("fp8", "float8", "e4m3", "fp8_e4m3"), "float8_e4m3fn"),
     **dict.fromkeys(("e5m2", "fp8_e5m2"), "float8_e5m2"),
     **dict.fromkeys(("fp4", "float4", "e2m1"), "float4_e2m1fn"),

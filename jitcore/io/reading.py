@@ -142,7 +142,10 @@ def _read_skeleton(file: SourceFile, path: Path) -> onnx.ModelProto:
     except (wire.WireError, DecodeError) as error:
         # A model begins with its IR version, field 1.
         if head[0] != 0x08:
-            problem = "not an ONNX model: expected binary protobuf, as onnx.save writes it."
+            problem = (
+                "not an ONNX model: expected binary protobuf, as onnx.save writes it. If it holds "
+                "a model's external data, give the .onnx file beside it."
+            )
         elif isinstance(error, wire.CutOff):
             problem = f"cut off: {error}. Download or export it again."
         else:

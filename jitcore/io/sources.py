@@ -1,5 +1,6 @@
 """Files that weights are read from, and the places where a model's external data may lie."""
 
+import difflib
 import os
 import stat
 import threading
@@ -11,7 +12,7 @@ import numpy as np
 import numpy.typing as npt
 
 from jitcore.cpu.threads import get_num_threads, run_parallel
-from jitcore.errors import InvalidModel, InvalidType
+from jitcore.errors import InvalidModel, InvalidType, InvalidValue
 
 StrPath = str | os.PathLike[str]
 Bytes = npt.NDArray[np.uint8]
@@ -20,12 +21,43 @@ Bytes = npt.NDArray[np.uint8]
 _MAX_HELD_FILES = 32
 _SEEK_LOCK = threading.Lock()
 _PIECE_BYTES = 8 << 20
+# Loaders choose their parser by these endings.
+_OTHER_FORMATS = (".ort", ".safetensors", ".tflite", ".gguf", ".engine", ".pt", ".pth", ".npz")
 
 
 def as_path(path: StrPath) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise InvalidType(f"Expected a file path, got {type(path).__name__}.")
-    return Path(os.fsdecode(path))
+    # No shell expands the ~ in --output=~/m.onnx, and a folder named ~ is dangerous to remove.
+    return Path(os.path.expanduser(os.fsdecode(path)))  # noqa: PTH111 - never raises
+
+
+def as_onnx_output(path: StrPath) -> Path:
+    """Refuse a name that promises something other than one ONNX file."""
+    output, text = as_path(path), os.fsdecode(path)
+    if text.endswith(("/", os.sep)):
+        raise InvalidValue(f"The output '{text}' is a folder. Name a file: '{text}model.onnx'.")
+    if output.suffix.lower() in _OTHER_FORMATS:
+        raise InvalidValue(
+            f"An ONNX model comes out as ONNX, not as {output.suffix}. Name the output "
+            f"'{output.with_suffix('.onnx')}'."
+        )
+    return output
+
+
+def why_missing(path: Path) -> str:
+    """Say that nothing is at `path`, and what may have been meant."""
+    if os.path.islink(path):  # noqa: PTH114 - is_symlink() raises where access is denied
+        return f"'{path}' is a link to '{path.readlink()}', which does not exist. Restore the file."
+    try:
+        names = {entry.name.casefold(): entry.name for entry in path.parent.iterdir()}
+    except (OSError, ValueError):
+        names = {}
+    typed = path.name.casefold()
+    near = [name for name in sorted(names) if name.rpartition(".")[0] == typed]
+    near += difflib.get_close_matches(typed, names, n=1, cutoff=0.85)
+    hint = f"Did you mean {names[near[0]]!r}?" if near else "Check the path."
+    return f"'{path}' does not exist. {hint}"
 
 
 def hub_blob_folders(path: Path) -> list[Path]:
@@ -93,7 +125,7 @@ class SourceFile:
             if stat.S_ISREG(mode):
                 return os.open(self.path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
         except (FileNotFoundError, NotADirectoryError):
-            raise InvalidModel(f"'{self.path}' does not exist. Check the path.") from None
+            raise InvalidModel(why_missing(self.path)) from None
         except (OSError, ValueError) as error:
             cause = getattr(error, "strerror", error)
             raise InvalidModel(f"Cannot read '{self.path}': {cause}.") from error

@@ -2,11 +2,16 @@
 
 from collections.abc import Iterator
 
+import onnx_ir as ir
+
 from jitcore.compress.planning import REPLACEABLE
 from jitcore.config import Config
+from jitcore.graph.nodes import opset_of
+from jitcore.graph.operators import NEWEST_OPSET, OLDEST_OPSET
 from jitcore.optimizer.schedule import Schedule
 
 _BEYOND_FLOAT16 = {"would overflow float16", "too close to zero for float16"}
+_SHARES = ("rel_l2", "top1")
 _COMPRESSION_SETTINGS = (
     "weights",
     "granularity",
@@ -36,6 +41,24 @@ def advice(config: Config, done: Schedule) -> Iterator[str]:
             "out of its inputs; in PyTorch, export with keep_initializers_as_inputs=False."
         )
     yield from _idle_settings(config, done)
+    yield from _likely_mistakes(config, done)
+
+
+def _likely_mistakes(config: Config, done: Schedule) -> Iterator[str]:
+    if config.max_error is not None and config.max_error > 1 and config.metric in _SHARES:
+        budget = f"{config.max_error:g}"
+        yield f"A budget of {budget} allows {config.max_error:.0%}. For per cent, write {budget}%."
+    opset = opset_of(done.model) if isinstance(done.model, ir.Model) else 0
+    if config.level and opset > NEWEST_OPSET:
+        yield (
+            f"No built-in pass ran, as opset {opset} is newer than the installed onnx knows "
+            f"({NEWEST_OPSET}). Upgrade onnx, or export the model in an older opset."
+        )
+    elif config.level and 0 < opset < OLDEST_OPSET:
+        yield (
+            f"No built-in pass ran, as opset {opset} is older than {OLDEST_OPSET}. Export the "
+            "model again, or raise its opset with onnx.version_converter."
+        )
 
 
 def _idle_settings(config: Config, done: Schedule) -> Iterator[str]:

@@ -14,6 +14,8 @@ from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
 from jitcore.errors import InvalidValue
+from jitcore.io import sniff
+from jitcore.io.sources import as_path
 from jitcore.verify.interface import Feed, Input, counted
 
 _HOW_TO_SAVE = "save samples with numpy.savez(path, input_name=array, ...)"
@@ -28,7 +30,7 @@ def read_path(path: str | os.PathLike[str], inputs: list[Input]) -> dict[str, Fe
     """Return the feeds in a file or a folder, in order, by the place that each came from."""
     if not os.fspath(path):  # Path would take it for the current folder
         raise InvalidValue("the path of the samples is empty; give a file or a folder")
-    path = Path(path)
+    path = as_path(path)
     if not os.path.isdir(path):  # noqa: PTH112 - is_dir() raises where access is denied
         return {str(path): _read_file(path, inputs)}
     entries = _entries(path)
@@ -156,24 +158,30 @@ def _read_array(path: Path) -> np.ndarray:
 def _read_file(path: Path, inputs: list[Input]) -> Feed:
     try:
         with path.open("rb") as file:
-            magic = file.read(6)
+            head = file.read(sniff.HEAD_BYTES)
     except OSError as error:
         raise InvalidValue(
             f"cannot read the samples {path}: {error.strerror}; give an .npz or .npy file, or a "
             "folder of them"
         ) from error
-    if magic == b"\x93NUMPY":
-        required = [spec.name for spec in inputs if spec.required]
+    required = [spec.name for spec in inputs if spec.required]
+    if head.startswith(b"\x93NUMPY"):
         if len(required) != 1:
             raise InvalidValue(
                 f"{path} holds one array, but the model's inputs are {required}; {_HOW_TO_SAVE}"
             )
         return {required[0]: _read_array(path)}
-    if not magic.startswith(b"PK"):
+    if sniff.is_pickle(head):
+        raise InvalidValue(f"{path} holds pickled objects, which are never loaded; {_HOW_TO_SAVE}")
+    if cause := sniff.failed_download(head):
+        raise InvalidValue(f"{path} is {cause}")
+    if not head.startswith(b"PK"):
         raise InvalidValue(f"{path} is not an .npz or .npy file; {_HOW_TO_SAVE}")
     place = str(path)
     try:
         with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
+            if archive.files == ["arr_0"] and len(required) == 1:  # from numpy.savez(path, array)
+                return {required[0]: archive["arr_0"]}
             require_inputs(inputs, archive.files, f"{path} has")
             feed = {}
             for name in (spec.name for spec in inputs if spec.name in archive.files):

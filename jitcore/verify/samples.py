@@ -15,6 +15,7 @@ from jitcore.verify.files import read_path, require_inputs
 from jitcore.verify.interface import Feed, Input, Shapes, bracketed, is_float, model_inputs
 
 _HELD_OUT = 3 / 8
+_CONVERT = "convert them as the model's preprocessing does"
 
 
 @dataclass(frozen=True, eq=False)
@@ -182,16 +183,18 @@ def _shaped(array: np.ndarray, spec: Input) -> list[np.ndarray]:
         return [array]
     if fits((1, *array.shape)):
         return [array[np.newaxis]]
+    remedy = "reshape or transpose them to match"
     if array.ndim and len(array):
         batch = dims[0] if dims else 1
         if isinstance(batch, int) and batch and fits((batch, *array.shape[1:])):
             if len(array) % batch == 0:
                 return np.split(array, len(array) // batch)
+            remedy = f"give a multiple of {batch} samples"
         elif fits(array.shape[1:]) and (isinstance(batch, int) or array.shape[1] == 1):
             return [array[i, ...] for i in range(len(array))]  # whole feeds, stacked
     raise InvalidValue(
         f"the samples for {spec.name!r} have shape {bracketed(array.shape)}, but the model takes "
-        f"{spec.shape_text}; reshape or transpose them to match"
+        f"{spec.shape_text}; {remedy}"
     )
 
 
@@ -208,7 +211,7 @@ def _converted(value: Any, name: str, dtype: np.dtype[Any]) -> np.ndarray:
     if array.dtype.kind == "V" and array.dtype.name == f"void{8 * dtype.itemsize}":
         array = array.view(dtype)  # an .npz file keeps only the bytes of ml_dtypes' types
     if not np.can_cast(array.dtype, np.complex128 if dtype.kind == "c" else np.longdouble):
-        raise InvalidValue(f"{subject} are {array.dtype}, but the model takes {dtype}")
+        raise InvalidValue(f"{subject} are {array.dtype}, but the model takes {dtype}; {_CONVERT}")
     with np.errstate(all="ignore"):
         if is_float(array.dtype) and (nan := np.isnan(array)).any():
             raise InvalidValue(f"{subject} hold NaN at {_first(nan)}; remove or replace it")
@@ -219,7 +222,7 @@ def _converted(value: Any, name: str, dtype: np.dtype[Any]) -> np.ndarray:
     if lost.any():
         raise InvalidValue(
             f"{subject} hold {array[lost][0]} at {_first(lost)}, which does not fit the model's "
-            f"{dtype}; convert them as the model's preprocessing does"
+            f"{dtype}; {_CONVERT}"
         )
     return result
 
@@ -230,7 +233,7 @@ def _strings(array: np.ndarray, subject: str) -> np.ndarray:
     except UnicodeDecodeError as error:
         raise InvalidValue(f"{subject} are not UTF-8 text; decode them first") from error
     if not all(isinstance(item, str) for item in items):
-        raise InvalidValue(f"{subject} are {array.dtype}, but the model takes strings")
+        raise InvalidValue(f"{subject} are {array.dtype}, but the model takes strings; {_CONVERT}")
     return np.array([str(item) for item in items], object).reshape(array.shape)
 
 

@@ -1,6 +1,8 @@
 import io
+import lzma
 import os
 import pickle
+import tarfile
 import tracemalloc
 import zipfile
 
@@ -35,7 +37,13 @@ NOT_MODELS = {
     "safetensors": safetensors.numpy.save({"w": np.ones(3)}),
     "no graph": onnx.OperatorSetIdProto(domain="a", version=1).SerializeToString(),
     "protobuf other than": weight("w").SerializeToString(),
-    "binary protobuf": onnx.printer.to_text(linear()).encode(),
+    "text.*ir_version": onnx.printer.to_text(linear()).encode(),
+    "text.*Entry not found": b"Entry not found",
+    "external data": weight("w").raw_data,
+    "unfinished download": bytes(2000),
+    "xz archive": lzma.compress(linear().SerializeToString()),
+    "tar archive": tarfile.TarInfo("model.onnx").tobuf(),
+    r"\.npz archive": zipped("x.npy"),
     "cut off": linear().SerializeToString()[:2000],
 }
 

@@ -84,7 +84,10 @@ def _checked_output(job: Job, path: Path) -> Path:
             "memory, pass jitcore.load(path) as the model."
         )
     output = as_path(job.output)
-    if output.suffix == ".onnx":
+    if output.suffix.lower() == ".onnx":
+        graphs = (file for pattern in ("*.onnx", "*/*.onnx") for file in sorted(path.glob(pattern)))
+        if graph := next(graphs, None):
+            raise InvalidValue(f"'{path}' is a folder. Give a model in it, such as '{graph}'.")
         raise InvalidValue(
             f"'{path}' is a folder or a safetensors file, which does not become ONNX. Give the "
             f"path of an .onnx file, or another name than '{output}'."

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -41,6 +41,9 @@ class Layout(Protocol):
 
     def leaves_zeros_alone(self) -> bool:
         """Whether a tensor of zeros is left alone."""
+
+    def loaded_as(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
+        """The type that a compressed tensor of this type comes back in."""
 
 
 def nbytes(parts: Parts) -> int:
@@ -83,6 +86,9 @@ class SavedLayout:
 
     def leaves_zeros_alone(self) -> bool:
         return True
+
+    def loaded_as(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
+        return dtype
 
 
 def _quantized_parts(shape: tuple[int, ...], scheme: Scheme) -> Parts:

@@ -93,7 +93,7 @@ class PackedLayout:
         parts = Parts(
             {
                 "packed": Spec(np.dtype(np.int32), (rows, -(-width * scheme.bits // 32))),
-                "scale": Spec(np.dtype(self.dtype or spec.dtype), scales),
+                "scale": Spec(self.loaded_as(spec.dtype), scales),
                 "shape": np.array(spec.shape, np.int64),
             }
         )
@@ -102,7 +102,7 @@ class PackedLayout:
         return scheme, parts
 
     def encode(self, rows: Array, scheme: Scheme) -> Encoded:
-        dtype = np.dtype(self.dtype or rows.dtype)
+        dtype = self.loaded_as(rows.dtype)
         rounded = scheme.round(rows, 0, 1)
         scale = _narrowed_scales(rounded.scale, dtype)
         if dtype.itemsize < 4:
@@ -121,6 +121,9 @@ class PackedLayout:
 
     def leaves_zeros_alone(self) -> bool:
         return False
+
+    def loaded_as(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
+        return np.dtype(self.dtype or dtype)
 
 
 def _quantization_config(

@@ -63,7 +63,7 @@ def compress_shard(
                     errors.append(convert(source, plan, layout, writer, places))
                     progress(done := done + plan.spec.nbytes)
             outcomes = list(zip(plans, errors, strict=True))
-            reasons = [_unfit(source, plan, error) for plan, error in outcomes]
+            reasons = [_unfit(source, plan, layout, error) for plan, error in outcomes]
             if not any(reasons):
                 os.fsync(file.fileno())
                 return [plan.report(error) for plan, error in outcomes], list(arrays)
@@ -154,7 +154,7 @@ def _after_a_glance(source: SafetensorsFile, plan: Plan, layout: Layout) -> Plan
     return plan.left_alone(reason) if reason else plan
 
 
-def _unfit(source: SafetensorsFile, plan: Plan, error: float) -> str | None:
+def _unfit(source: SafetensorsFile, plan: Plan, layout: Layout, error: float) -> str | None:
     if plan.scheme is None:
         return None
     # Only float64 can be beyond float32 and still have a finite error.
@@ -163,4 +163,5 @@ def _unfit(source: SafetensorsFile, plan: Plan, error: float) -> str | None:
         return reason
     if plan.scheme.granularity is None:
         return unfit_by_narrowing(np.empty(0, plan.spec.dtype), plan.scheme.format, error)
-    return None if math.isfinite(error) else f"would overflow {plan.spec.dtype.name}"
+    loaded = layout.loaded_as(plan.spec.dtype)
+    return None if math.isfinite(error) else f"would overflow {loaded.name}"

@@ -55,7 +55,10 @@ class Writing:
         with beacon_in(folder.work) as beacon:
             tasks = self._tasks(beacon)
             with atomic.reporting(folder.path):
-                self._replaced_files(folder)  # to refuse before the work, not after it
+                # To refuse before the work, not after it.
+                for source in self._copies().values():
+                    SourceFile(source, hold=False)
+                self._replaced_files(folder)
                 keep = {beacon, *(path for task in tasks for path in (task.output, task.record))}
                 _remove(set(folder.work.iterdir()) - keep)
             earlier = [task.finished() for task in tasks]

@@ -113,3 +113,11 @@ def test_an_unknown_model_type_is_pointed_out(tmp_path):
 def test_narrow_scales_clip_nothing(dtype):
     found = np.geomspace(1e-44, 100, 5000).astype(np.float32)
     assert (found * 127.0 / _narrowed_scales(found, np.dtype(dtype)).astype(float) < 127.5).all()
+
+
+def test_an_overflow_names_the_type_that_the_model_is_loaded_in(tmp_path):
+    name = "model.layers.0.mlp.down_proj.weight"
+    llama(tmp_path / "in", extra={name: rand(64, 64) * 1e5})
+    (tmp_path / "in" / "config.json").write_text('{"model_type": "llama", "dtype": "float16"}')
+    report = compress(tmp_path / "in", tmp_path / "out").report
+    assert {t.name: t.reason for t in report.tensors}[name] == "would overflow float16"

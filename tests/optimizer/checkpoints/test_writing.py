@@ -119,3 +119,13 @@ def test_an_input_that_changes_during_the_run_is_an_error():
     with pytest.raises(jitcore.InvalidModel, match="changed"):
         compress(IN, OUT, progress=lambda *_: llama(IN, dtype="float16"))
     assert not OUT.exists()
+
+
+def test_a_dangling_link_is_refused_before_any_shard_is_done(tmp_path):
+    llama(tmp_path / "in")
+    (tmp_path / "in" / "vocab.json").symlink_to("gone")
+    steps = []
+    with pytest.raises(jitcore.InvalidModel, match=r"vocab\.json' is a link to 'gone'"):
+        compress(tmp_path / "in", tmp_path / "out", progress=lambda *step: steps.append(step))
+    assert not steps
+    assert not (tmp_path / "out").exists()
