@@ -19,7 +19,7 @@ def check_destinations(
     output: Path, reports: Sequence[Path], model: Path, other_inputs: Sequence[Path | None]
 ) -> None:
     """Refuse before the work, not after it. Only the model may be replaced by the output."""
-    from jitcore.io.atomic import check_replaceable, follow_link, reporting, staging_folder
+    from jitcore.io.atomic import check_writable
 
     inputs = {_real(path) for path in other_inputs if path is not None}
     if _real(output) in inputs:
@@ -34,11 +34,7 @@ def check_destinations(
         )
         if in_a_checkpoint or _real(report) in inputs | own:
             raise InvalidValue(f"The report {report} would overwrite another file of this run.")
-        with reporting(report):
-            check_replaceable(report)
-            target = follow_link(report)
-        with staging_folder(target):
-            pass  # only trying tells whether a folder takes files
+        check_writable(report)
 
 
 def save_reports(result: "Result", paths: Sequence[Path], model: str, output: Path) -> None:

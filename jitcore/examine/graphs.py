@@ -1,6 +1,7 @@
 """Running two ONNX models on the same inputs, whatever their differences."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
 
 from jitcore import runtime
@@ -11,16 +12,20 @@ from jitcore.graph.footprint import memory_shortage
 from jitcore.optimizer.original import Original
 from jitcore.optimizer.sources import GraphSource
 from jitcore.passes.workspace import Progress
-from jitcore.runtime import RunError, Session
+from jitcore.runtime import Fault, RunError, Session
 from jitcore.verify import Samples, read_samples
 from jitcore.verify.flow import Flow
-from jitcore.verify.generate import GIVE_SAMPLES, Search
+from jitcore.verify.generate import Search
 from jitcore.verify.interface import Feed, counted, feed_text, model_inputs
 from jitcore.verify.latency import one_sample, time_in_turns
 from jitcore.verify.scores import Scores, names_scores
 from jitcore.verify.trial import Trial, Unverifiable, run_trial
 
 _SAME_INPUTS = "give two models that take the same inputs"
+
+
+class _Mismatch(Unverifiable):
+    """Each model may run, but their interfaces do not meet."""
 
 
 def compare_graphs(
@@ -35,9 +40,12 @@ def compare_graphs(
             raise Unverifiable(f"both do not fit in memory: {shortage}", "free some memory")
         with Original(a, None, {}) as first, Original(b, None, {}) as second:
             progress("loading the models", 0, 0)
-            pair.measure(_load("A", first.path), _load("B", second.path))
+            with _load("A", first.path) as ours, _load("B", second.path) as theirs:
+                pair.measure(ours, theirs)
     except Unverifiable as error:
         found.reason, found.remedy = error.reason, error.remedy
+    except Fault as error:
+        found.reason, found.remedy = str(error), error.remedy
     return found
 
 
@@ -62,7 +70,7 @@ class _Pair:
         """Two models that cannot share their inputs are still timed, each on its own."""
         try:
             self._measure_errors(a, b)
-        except Unverifiable:
+        except _Mismatch:
             self._measure_latency(a, b, share_inputs=False)
             raise
         self._measure_latency(a, b, share_inputs=True)
@@ -94,9 +102,9 @@ class _Pair:
 
     def _measure_errors(self, a: Session, b: Session) -> None:
         if unfed := self._bridge.unfed:
-            raise Unverifiable(f"B needs the input {unfed[0]!r}, which A lacks", _SAME_INPUTS)
+            raise _Mismatch(f"B needs the input {unfed[0]!r}, which A lacks", _SAME_INPUTS)
         if not self._outputs:
-            raise Unverifiable("their outputs differ in names and in number", "name them alike")
+            raise _Mismatch("their outputs differ in names and in number", "name them alike")
         gauges = {name: Gauge() for name in self._outputs}
         scores = {
             name: Scores(kl=True, top1=True)
@@ -121,15 +129,17 @@ class _Pair:
             feed = self._bridge.carry(trial.feed)
             try:
                 theirs = run_trial(b, trial.name, feed, self._flows[1].random_outputs)
+            except Fault as error:
+                raise Unverifiable(f"B does not run: {error}", error.remedy) from error
             except RunError as error:
                 refusals.append(f"B does not run on {feed_text(feed)}: {error}")
                 if self._samples is not None:
-                    raise Unverifiable(refusals[0], _SAME_INPUTS) from error
+                    raise _Mismatch(refusals[0], _SAME_INPUTS) from error
             else:
                 count += 1
                 yield trial, theirs
         if not count:
-            raise Unverifiable(refusals[0], _SAME_INPUTS)
+            raise _Mismatch(refusals[0], _SAME_INPUTS)
         self.found.notes += refusals[:1]
         self.found.description = (
             counted(count, "generated input set")
@@ -145,7 +155,8 @@ class _Pair:
         try:
             trials = search.trials(stress=False)
         except Unverifiable as error:
-            raise Unverifiable(error.reason.replace("the original", "A"), GIVE_SAMPLES) from error
+            remedy = error.remedy.partition(", or valid shapes")[0]  # compare has no such flag
+            raise Unverifiable(error.reason.replace("the original", "A"), remedy) from error
         self.found.notes += [note.replace("The original", "A") for note in search.notes]
         return trials
 
@@ -180,9 +191,9 @@ class _Pair:
             self.found.notes.append(f"The models could not be timed: {error}")
 
 
-def _load(label: str, path: Path) -> Session:
+def _load(label: str, path: Path) -> closing[Session]:
     try:
-        return Session(path)
+        return closing(Session(path))
     except RunError as error:
         remedy = "run both in the runtime that you deploy to"
         raise Unverifiable(f"onnxruntime cannot load {label}: {error}", remedy) from error

@@ -81,10 +81,10 @@ def plot(title: str, y: Axis, x: Axis | None, caption: str, height: int, *marks:
         level = down(y, tick)
         grid.append(tag("line", "grid", x1=0, x2="100%", y1=level, y2=level))
         grid.append(tag("text", "tick end", y.label(tick), x=-8, y=level, dy=4))
-    for i, tick in enumerate(x.ticks if x else ()):
-        assert x is not None
-        css = "tick middle odd" if i % 2 else "tick middle"
-        grid.append(tag("text", css, x.label(tick), x=across(x, tick), y="100%", dy=18))
+    if x is not None:
+        for i, tick in enumerate(x.ticks):
+            css = "tick middle odd" if i % 2 else "tick middle"  # narrow windows drop the odd
+            grid.append(tag("text", css, x.label(tick), x=across(x, tick), y="100%", dy=18))
     heading = f"{title}, on a logarithmic scale" if y.log else title
     return tag(
         "figure",

@@ -4,22 +4,29 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from typer.testing import CliRunner
+from rich.text import Text
+from typer.main import get_command
 
+from jitcore import __version__, optimize
 from jitcore.cli.app import app
 from jitcore.passes import registry
-from tests.optimizer.test_pipeline import ReluToAbs, network
+from tests.cli.kit import jitcore
+from tests.optimizer.test_pipeline import ReluToAbs
 from tests.traps.kit import build, rand
 
 
-@pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    onnx.save(network(), "in.onnx")
+@pytest.mark.parametrize("name", get_command(app).commands)
+def test_help_shows_every_text_as_it_was_written(name, monkeypatch):
+    monkeypatch.setattr("typer.rich_utils.MAX_WIDTH", 300)
+    command, result = get_command(app).commands[name], jitcore(f"{name} --help")
+    assert result.exit_code == 0
+    assert name in jitcore("--help").stdout
+    for text in (command.help, *(parameter.help for parameter in command.params)):
+        assert text.replace("\\[", "[") in Text.from_ansi(result.stdout).plain
 
 
-def jitcore(line):
-    return CliRunner().invoke(app, line.split(), catch_exceptions=False)
+def test_version():
+    assert jitcore("--version").stdout == f"jitcore {__version__}\n"
 
 
 def test_optimize_with_data_and_a_report():
@@ -37,6 +44,12 @@ def test_optimize_with_data_and_a_report():
     assert Path("again.onnx").read_bytes() == Path("o.onnx").read_bytes()
 
 
+def test_flags_in_any_spelling():
+    result = jitcore("Optimize in.onnx -o o.onnx -O1 --Input_Shape x=2,8,6,6 --JSON")
+    config = json.loads(result.stdout)["config"]
+    assert (config["level"], config["input_shapes"]) == (1, {"x": [2, 8, 6, 6]})
+
+
 def test_the_output_may_be_the_input():
     assert jitcore("optimize in.onnx -o in.onnx --input-shape x=1x8x6x6").exit_code == 0
     assert onnx.load("in.onnx").graph.input[0].type.tensor_type.shape.dim[0].dim_value == 1
@@ -52,6 +65,9 @@ def test_the_output_may_be_the_input():
         ("in.onnx -o o.onnx --input-shape 1,2", "NAME=1,3,224,224"),
         ("in.onnx -o o.onnx --data notes.txt", "notes.txt"),
         ("in.onnx -o o.onnx --report in.onnx", ".json"),
+        ("in.onnx -o o.onnx --report r.json --report notes.txt/r.html", "Cannot write"),
+        ("in.onnx -o o.html --report o.html", "would overwrite"),
+        ("missing.onnx -o o.onnx --json --quiet", "missing.onnx"),
         ("in.onnx -o notes.txt --data notes.txt", "would overwrite"),
     ],
 )
@@ -60,6 +76,7 @@ def test_bad_input_gets_one_message_and_exit_code_2(line, message):
     result = jitcore(f"optimize {line}")
     assert (result.exit_code, result.stderr.count("\n")) == (2, 1)
     assert message in result.stderr
+    assert result.stdout == ""
     assert not Path("o.onnx").exists()
 
 
@@ -81,3 +98,29 @@ def test_names_from_a_model_stay_text():
 def test_passes_and_info():
     assert "weight_compression     critical" in jitcore("passes").stdout
     assert onnx.__version__ in jitcore("info").stdout
+    assert json.loads(jitcore("passes --json").stdout)["passes"][-1]["impact"] == "critical"
+    assert json.loads(jitcore("info --json").stdout)["onnx"] == onnx.__version__
+
+
+def test_json_is_the_saved_report_and_counts_operators():
+    result = jitcore("optimize in.onnx -o o.onnx --json --report new/r.json --report new/r.HTML")
+    report = json.loads(result.stdout)
+    assert (result.stderr, report) == ("", json.loads(Path("new/r.json").read_text()))
+    assert report["operators_before"]["Transpose"] == 2
+    assert report["operators_after"] == {"Conv": 1, "Relu": 1}
+    assert report["bytes_by_type"] == {"float32": 4 * (16 * 8 * 3 * 3 + 16)}
+    assert Path("new/r.HTML").read_text().startswith("<!doctype html>")
+
+
+def test_quiet_says_only_that_a_result_is_not_verified():
+    result = jitcore("optimize in.onnx -o o.onnx --quiet")
+    assert (result.exit_code, result.stdout, result.stderr) == (0, "", "")
+    for flag in ("-q", "--json"):
+        assert jitcore(f"optimize in.onnx -o o.onnx --no-verify {flag}").stderr.startswith(
+            "NOT VERIFIED"
+        )
+
+
+def test_the_library_prints_nothing(capfd):
+    optimize("in.onnx", "o.onnx")
+    assert capfd.readouterr() == ("", "")

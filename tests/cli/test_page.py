@@ -1,0 +1,100 @@
+"""--report FILE.html."""
+
+import dataclasses
+import json
+from collections import defaultdict
+from html.parser import HTMLParser
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jitcore import Config, Result, optimize
+from jitcore.page import report_page
+from jitcore.page.plots import fitting_axis, linear_axis
+from tests.cli.kit import jitcore, layers, renamed
+from tests.optimizer.checkpoints.builders import llama
+from tests.traps.kit import rand
+
+
+class Page(HTMLParser):
+    def __init__(self, markup):
+        super().__init__()
+        self.elements, self.text = defaultdict(list), ""
+        self.feed(markup)
+
+    def handle_starttag(self, tag, attrs):
+        self.elements[tag].append(dict(attrs))
+
+    def handle_data(self, data):
+        self.text += data
+
+    def find(self, tag, css):
+        return [item for item in self.elements[tag] if item.get("class") == css]
+
+
+def page_of(line):
+    assert jitcore(f"optimize {line} --report r.html --report r.json").exit_code == 0
+    return Page(Path("r.html").read_text("utf-8")), json.loads(Path("r.json").read_text())
+
+
+def test_a_lossless_page_has_bytes_and_operators_and_fetches_nothing(tmp_path):
+    page, _ = page_of(f"{tmp_path}/in.onnx -o o.onnx")
+    for text in ("Verified", "Transpose2 → 0", "float32[16,8,3,3]4.6 kB"):
+        assert text in page.text
+    assert str(tmp_path) not in page.text
+    attributes = {key for items in page.elements.values() for item in items for key in item}
+    assert not attributes & {"src", "href"}
+    assert "script" not in page.elements
+    assert not any(word in page.text for word in ("url(", "@import"))
+
+
+def test_the_search_plot_puts_each_plan_on_its_side_of_the_budget():
+    onnx.save(layers(), "in.onnx")
+    np.savez("x.npz", x=rand(16, 64))
+    page, report = page_of("in.onnx -o o.onnx --data x.npz --max-error 2%")
+    limit = float(page.find("line", "limit")[0]["y1"][:-1])
+    within, over, chosen = (
+        [float(item["cy"][:-1]) for item in page.find("circle", css)]
+        for css in ("within", "over", "chosen")
+    )
+    assert len(within) + len(over) == len(report["trials"])
+    assert max(over) < limit <= min(within)
+    assert chosen[0] in within
+
+
+def test_a_checkpoint_is_marked_not_verified():
+    llama(Path("llama"))
+    page, report = page_of("llama -o out --weights int8")
+    assert "NOT VERIFIED" in page.text
+    assert all(tensor["name"] in page.text for tensor in report["tensors"])
+
+
+@pytest.mark.parametrize("flags", ["", "--weights int8"])
+def test_names_stay_text(flags):
+    odd = "</style><img src=x>\"'&amp;\u202e\x1b"
+    onnx.save(renamed(layers(), x=f"x{odd}", y=f"y{odd}", w=f"w{odd}"), "in.onnx")
+    page, _ = page_of(f"in.onnx -o <b>.onnx {flags}")
+    assert "img" not in page.elements
+    assert "<b>.onnx" in page.text
+    for name in "xyw":
+        assert name + odd[:-2] + r"\u202e\x1b" in page.text
+
+
+def test_thousands_of_tensors_make_a_light_page():
+    report = optimize({"w": rand(64, 64)}, config=Config(weights="int8")).report
+    many = [dataclasses.replace(report.tensors[0], name=f"\ud800{i}") for i in range(3000)]
+    markup = report_page(Result({}, dataclasses.replace(report, tensors=many)), "a", Path("b"))
+    assert len(markup.encode()) < 1e6
+    assert Page(markup).find("path", "error")[0]["d"].count("M") == 3000
+
+
+@given(st.lists(st.one_of(st.just(0.0), st.floats(1e-30, 1e30)), min_size=1))
+def test_an_axis_spans_its_values_with_a_few_ticks(values):
+    for axis in (fitting_axis(values, str), linear_axis(values, str, zero=False)):
+        assert 2 <= len(axis.ticks) <= 8
+        assert axis.ticks[-1] >= max(values) * (1 - 1e-9)
+        assert all(0 <= axis.percent(value) <= 100 + 1e-9 for value in values)
