@@ -59,6 +59,14 @@ class RuleSet:
         rules = [rule for listed in self._by_operator.values() for rule in listed]
         return {rule.__name__ for rule in rules} | {sweep.__name__ for sweep in self._sweeps}
 
+    def from_topics(self, *topics: str) -> "RuleSet":
+        """Return the rules that the modules of these names define."""
+        subset = RuleSet()
+        for op_type, listed in self._by_operator.items():
+            chosen = (rule for rule in listed if rule.__module__.rpartition(".")[2] in topics)
+            subset._by_operator[op_type] += chosen
+        return subset
+
     def apply(self, editor: Editor, disabled: Collection[str] = ()) -> Counter[str]:
         """Rewrite until no rule fires, and return how often each one did."""
         fired: Counter[str] = Counter()

@@ -142,6 +142,7 @@ class WeightCompression(BuiltinPass):
         raise_opset_for(editor, tuning.config)
         if editor.opset > old:
             workspace.note(f"Compression raised the opset from {old} to {editor.opset}.")
+            self._fuse_in_new_opset(editor, config, workspace)
         editor.finish()
         workspace.keep_exact(model)
         progress = functools.partial(workspace.progress, self.name)
@@ -151,6 +152,18 @@ class WeightCompression(BuiltinPass):
         if config.dead_code_elimination:
             merge_duplicates(editor)  # many weights have decoders with steps in common
         editor.finish()
+
+    def _fuse_in_new_opset(self, editor: Editor, config: Config, workspace: Workspace) -> None:
+        """Leave nothing for a second run to find."""
+
+        def is_on(step: BuiltinPass) -> bool:
+            return step.name not in config.skip and not step.why_off(config)
+
+        wanted = any(opset <= editor.opset for opset in editor.wanted_opsets)
+        if wanted and is_on(OperatorFusion()):
+            workspace.rules += rules.SPARING_WEIGHTS.apply(editor, workspace.disabled_rules)
+            if is_on(cleaning := DeadCodeElimination()):
+                cleaning.rewrite(editor, config, workspace)
 
 
 GRAPH_PASSES = (ConstantFolding(), DeadCodeElimination(), OperatorFusion(), LayoutOptimization())

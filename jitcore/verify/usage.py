@@ -23,6 +23,7 @@ _SHAPE_KEEPERS = frozenset(
 _RECURRENT = ("LSTM", "GRU", "RNN")
 _MOST_WORDS = 1000
 _MOST_SETTINGS = 4
+_FEWEST_FEATURES = 16
 _MOST_DECODING_STEPS = 32
 
 
@@ -35,6 +36,7 @@ class Role(enum.Enum):
     LENGTH = enum.auto()
     CACHE = enum.auto()
     FACTOR = enum.auto()
+    VOICE = enum.auto()  # a vector beside tokens, which decides how long the output is
     SAMPLE_RATE = enum.auto()
 
 
@@ -62,6 +64,8 @@ def study(inputs: list[Input], flow: Flow) -> list[Usage]:
         floats = spec.dtype is not None and is_float(spec.dtype)
         knob = floats and _is_small(spec)
         sizing = role is Role.PLAIN and (knob or not floats) and flow.decides_sizes(value)
+        if floats and role is Role.PLAIN and token_dims and _is_vector(spec):
+            role = Role.VOICE if flow.decides_sizes(value) else role
         readers = {node.op_type for node, _ in _readers(value, flow)} if knob else set()
         usages.append(
             Usage(
@@ -96,6 +100,11 @@ def _is_small(spec: Input) -> bool:
     sizes = [dim for dim in spec.dims or () if isinstance(dim, int)]
     fixed = spec.dims is not None and len(sizes) == len(spec.dims)
     return fixed and not spec.sequence and len(sizes) <= 1 and sum(sizes) <= _MOST_SETTINGS
+
+
+def _is_vector(spec: Input) -> bool:
+    dims = spec.dims or ()
+    return len(dims) in (1, 2) and isinstance(dims[-1], int) and dims[-1] >= _FEWEST_FEATURES
 
 
 def _role(spec: Input, value: ir.Value, rows: int | None, beside_tokens: bool) -> Role:

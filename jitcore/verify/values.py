@@ -88,6 +88,9 @@ def _numbers(
             return rng.integers(0, min(usage.table_rows or 1, np.iinfo(dtype).max), shape)
         case Role.FACTOR:
             return rng.uniform(0.7, 1.3, shape)
+        case Role.VOICE if style in (Style.USUAL, Style.WIDE):
+            # Of unit length, as embeddings are. A longer one draws every sound out to its limit.
+            return rng.standard_normal(shape) / np.sqrt(shape[-1])
         case Role.SAMPLE_RATE:
             return np.full(shape, 16000)
     if is_float(dtype) or dtype.kind == "c":

@@ -158,3 +158,19 @@ def test_sequences_optionals_and_defaults():
 def test_an_input_of_unknown_rank():
     model = build("(float[] x) => (float[] y) { y = Transpose<perm = [2, 0, 1]>(x) }")
     assert {feed["x"].ndim for feed in feeds(model)} == {3}
+
+
+@pytest.mark.parametrize(
+    ("last", "unit"), [("Range(zero, frames, one)", True), ("Abs(sum)", False)]
+)
+def test_a_voice_that_decides_the_length_of_the_output_is_kept_short(last, unit):
+    text = f"""(int64[1,S] ids, float[1,64] voice) => (float[?] y)
+    <float zero = {{0}}, float one = {{1}}, int64[2] axes = {{0, 1}}> {{
+        words = Gather(table, ids)
+        said = Mul(words, voice)
+        sum = ReduceSum<keepdims = 0>(said, axes)
+        frames = ReduceL1<keepdims = 0>(sum)
+        y = {last}
+    }}"""
+    lengths = [np.linalg.norm(feed["voice"]) for feed in feeds(build(text, table=rand(9, 64)))]
+    assert [0.5 < length < 1.5 for length in lengths] == [unit] * len(lengths)

@@ -4,7 +4,7 @@ import importlib
 
 from jitcore.passes.rules.sets import DEAD_CODE, FOLDING, FUSION, LAYOUT
 
-__all__ = ["DEAD_CODE", "FOLDING", "FUSION", "LAYOUT"]
+__all__ = ["DEAD_CODE", "FOLDING", "FUSION", "LAYOUT", "SPARING_WEIGHTS"]
 
 # Of two rules for one operator, the one that is registered first is tried first.
 _TOPICS = """
@@ -13,3 +13,6 @@ _TOPICS = """
 """
 for _topic in _TOPICS.split():
     importlib.import_module(f"{__name__}.{_topic}")
+
+SPARING_WEIGHTS = FUSION.from_topics("activations", "norms", "attention", "rotary")
+"""The fusions that wait for an opset. They change no layer's weight, so its calibration holds."""
