@@ -11,6 +11,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
+from jitcore.activity import busy
 from jitcore.cpu import cache as disk
 
 # The one signature of every kernel: (job, start, stop) -> status. ctypes releases the GIL.
@@ -50,11 +51,12 @@ def _load_or_compile(builder: str, options: tuple[Option, ...]) -> Kernel:
         symbol, _, cached = payload.partition(b"\0")
         return _load(symbol.decode(), cached)
 
-    from jitcore.cpu.compiler import compile_kernel
+    with busy("compiling kernels, the first time only"):
+        from jitcore.cpu.compiler import compile_kernel
 
-    module, _, function = builder.rpartition(".")
-    build = getattr(importlib.import_module(f"jitcore.cpu.{module}"), function)
-    compiled, object_code = compile_kernel(build(*options))
+        module, _, function = builder.rpartition(".")
+        build = getattr(importlib.import_module(f"jitcore.cpu.{module}"), function)
+        compiled, object_code = compile_kernel(build(*options))
     if object_code is not None:
         disk.write(name, _target(), compiled.native_name.encode() + b"\0" + object_code)
     return Kernel(compiled.address, _PROTOTYPE(compiled.address), compiled)
