@@ -13,7 +13,7 @@ from jitcore.graph.nodes import Array, attribute, is_op, produced_by, tensor_of
 FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE)
 _CODES = {ir.DataType.from_numpy(row.dtype) for row in FORMATS.values()}
 _MOST_LEVELS = 256
-_CARRIERS = ("Cast", "Gather", "Reshape", "Slice", "Transpose", "Unsqueeze")
+CARRIERS = ("Cast", "Gather", "Reshape", "Slice", "Transpose", "Unsqueeze")
 
 
 class NotAWeight(Exception):
@@ -75,15 +75,16 @@ def _scales_codes(value: ir.Value) -> bool:
         for node, index in pending.pop().uses():
             if is_op(node, "DequantizeLinear") and index == 1:
                 return True
-            if is_op(node, "Mul") and _holds_codes(node.inputs[1 - index]):
+            if is_op(node, "Mul") and holds_codes(node.inputs[1 - index]):
                 return True
-            if is_op(node, *_CARRIERS) and index == 0:
+            if is_op(node, *CARRIERS) and index == 0:
                 pending.append(node.outputs[0])
     return False
 
 
-def _holds_codes(value: ir.Value | None) -> bool:
-    while node := produced_by(value, *_CARRIERS, "Concat", "Sub"):
+def holds_codes(value: ir.Value | None) -> bool:
+    """Whether the value is stored codes, perhaps widened, moved or shifted."""
+    while node := produced_by(value, *CARRIERS, "Concat", "Sub"):
         value = node.inputs[1 if _looks_up_levels(node) else 0]
     tensor = tensor_of(value)
     return tensor is not None and tensor.dtype in _CODES
@@ -93,7 +94,7 @@ def _looks_up_levels(node: ir.Node) -> bool:
     """Whether stored codes pick their values from a short list."""
     table = tensor_of(node.inputs[0]) if is_op(node, "Gather") else None
     is_list = table is not None and len(table.shape) == 1 and table.size <= _MOST_LEVELS
-    return is_list and _holds_codes(node.inputs[1])
+    return is_list and holds_codes(node.inputs[1])
 
 
 def _follow(value: ir.Value, shape: tuple[int, ...], axes: list[int]) -> Iterator[Reader]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
-from jitcore.compress.weights import _CARRIERS, NotAWeight, _holds_codes, readers_of
+from jitcore.compress.weights import CARRIERS, NotAWeight, holds_codes, readers_of
 from jitcore.graph.nodes import is_op, produced_by, reader_count
 
 
@@ -27,14 +27,14 @@ def undoes_compression(
                 return True
             if grows and is_op(node, "DequantizeLinear"):
                 return True
-            if is_op(node, *_CARRIERS, "Concat", "Sub") and node not in seen:
+            if is_op(node, *CARRIERS, "Concat", "Sub") and node not in seen:
                 seen.add(node)
                 pending.append(node.outputs[0])
     return grows and any(_is_narrow_weight(value, tensor) for value, tensor in leaves.items())
 
 
 def _multiplies_codes(node: ir.Node) -> bool:
-    return is_op(node, "Mul") and any(map(_holds_codes, node.inputs))
+    return is_op(node, "Mul") and any(map(holds_codes, node.inputs))
 
 
 def _scales_sums(node: ir.Node) -> bool:

@@ -10,6 +10,7 @@ from jitcore.graph.engine import Replacement
 from jitcore.graph.evaluate import Bounds, evaluate
 from jitcore.graph.inlining import splice_branch
 from jitcore.graph.nodes import Array, attribute, is_op, node_bytes, reader_count, reads, tensor_of
+from jitcore.passes.decoders import undoes_compression
 from jitcore.passes.rules.sets import FOLDING
 
 _MAX_NODES = 64
@@ -50,7 +51,7 @@ def constant_inputs(node: ir.Node, g: Editor) -> Replacement:
     if not g.opset and any(output.is_graph_output() for output in node.outputs):
         return None  # only a standard operator could hand the constant out
     nodes, leaves = _sources(node)
-    if len(nodes) > _MAX_NODES:
+    if len(nodes) > _MAX_NODES or undoes_compression(nodes, leaves, _predicted_bytes(node, g)):
         return None
     freed = _bytes_freed(nodes, leaves, g)
     allowed = freed + min(MAX_GROWTH, max(g.spare_bytes, 0))
