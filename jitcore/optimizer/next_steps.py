@@ -73,8 +73,10 @@ def _for_size(report: Report) -> Iterator[str]:
         ]
         if smaller:
             near = min(smaller, key=lambda trial: trial.error)
-            size = human_bytes(near.bytes)
-            yield f"--max-error {_rounded_up(near.error)} admits a plan of {size} that was tried."
+            plan = f"a plan of {human_bytes(near.bytes)} that was tried"
+            yield f"--max-error {_rounded_up(near.error)} admits {plan}."
+        elif report.trials and config.weights is None and _mostly(report.tensors, "int8"):
+            yield f"--max-error {_rounded_up(2 * config.max_error)} leaves more room for int4."
     elif "weight_compression" not in report.applied_passes:
         dtype = max(_INT8_SHARE, key=lambda name: report.bytes_by_type.get(name, 0))
         size = report.bytes_by_type.get(dtype, 0)

@@ -16,7 +16,7 @@ from jitcore.io.hub import is_hub_address
 from jitcore.optimizer import Report, Result, summary
 from jitcore.optimizer.next_steps import next_steps
 from jitcore.page import graph, search, tensors
-from jitcore.page.markup import Child, Html, folded, name, section, tag
+from jitcore.page.markup import Child, Html, folded, name, section, tag, with_flags
 from jitcore.page.plots import bars
 from jitcore.text import human_bytes, size_ratio
 
@@ -82,7 +82,7 @@ def _cards(report: Report) -> Iterator[Html]:
     yield from _error_card(report)
     if latency := report.latency:
         before_ms, after_ms = map(summary.milliseconds, (latency.before_ms, latency.after_ms))
-        times = f"from {before_ms}, speed-up {latency.speedup:.2f}x"
+        times = f"from {before_ms}, {latency.speedup:.2f}x the speed"
         yield _card("Latency", after_ms, times, _pair(latency.before_ms, latency.after_ms))
     if report.nodes_before:
         nodes = report.nodes_before, report.nodes_after
@@ -124,7 +124,7 @@ def _advice(report: Report) -> Iterator[Html]:
     notes = [*report.notes, *report.verification.notes]
     notes += [f"Latency is the {report.latency.description}."] if report.latency else []
     for title, texts in (("What to try next", next_steps(report)), ("Notes", notes)):
-        items = [tag("li", "", text) for text in texts]
+        items = [tag("li", "", with_flags(text)) for text in texts]
         if items:
             listed = tag("ul", "", items[:_MOST_NOTES])
             rest = items[_MOST_NOTES:]

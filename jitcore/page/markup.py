@@ -1,12 +1,14 @@
 """Building HTML in which every string is text, unless these functions made it."""
 
 import html
+import re
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
 from jitcore.text import printable, shortened
 
-_LONGEST_NAME = 300
+_LONGEST_NAME = 120
+_FLAG = re.compile(r"(?<!\S)(--[a-z-]+(?: (?:[A-Z]{2,}|u?int\d|\d[\d.e-]*\d%?|\d%?)(?!\w))?)")
 
 
 class Html(str):
@@ -33,7 +35,15 @@ def joined(child: Child) -> Html:
 
 def name(text: str) -> Html:
     """A name from a model. bdi keeps a right-to-left one from reordering its neighbours."""
-    return tag("bdi", "name", shortened(text, _LONGEST_NAME))
+    whole = {"title": text} if len(printable(text)) > _LONGEST_NAME else {}
+    return tag("bdi", "name", shortened(text, _LONGEST_NAME), dir="ltr", **whole)
+
+
+def with_flags(text: str) -> list[str]:
+    """A sentence, with the command's flags in it set as code."""
+    return [
+        tag("code", "flag", part) if i % 2 else part for i, part in enumerate(_FLAG.split(text))
+    ]
 
 
 def section(title: str, lead: Child, *body: Child) -> Html:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from jitcore.page.markup import Child, Html, tag
+from jitcore.text import human_bytes
 
 _TICKS = 4
 _LOG_BEYOND = 50  # the ratio of values that a linear axis no longer tells apart
@@ -49,6 +50,10 @@ def fitting_axis(values: Iterable[float], label: Callable[[float], str]) -> Axis
     step = math.ceil((high - low) / (_TICKS + 1))
     ticks = [10.0**power for power in range(high, low - step, -step) if power > -320][::-1]
     return Axis(ticks, lambda v: label(0 if has_zero and v == ticks[0] else v), log=True)
+
+
+def bytes_label(tick: float) -> str:
+    return human_bytes(round(tick)).replace(".00 ", " ").replace(".0 ", " ")
 
 
 def legend(*entries: tuple[str, str]) -> Html:

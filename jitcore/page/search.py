@@ -3,11 +3,11 @@
 from jitcore.optimizer import Report
 from jitcore.optimizer.summary import metric_name
 from jitcore.page.markup import Html, folded, section, table, tag
-from jitcore.page.plots import across, down, fitting_axis, legend, linear_axis, plot
+from jitcore.page.plots import across, bytes_label, down, fitting_axis, legend, linear_axis, plot
 from jitcore.text import human_bytes
 from jitcore.verify.interface import counted
 
-_MARGIN = 1.1  # above the budget, for its label
+_MARGIN = 1.1  # around the points and above the budget, for labels
 
 
 def budget_search(report: Report) -> Html | None:
@@ -16,7 +16,7 @@ def budget_search(report: Report) -> Html | None:
         return None
     trials = sorted(report.trials, key=lambda trial: trial.bytes)
     sizes = [report.bytes_after, *(trial.bytes for trial in trials)]
-    x = linear_axis(sizes, lambda tick: human_bytes(round(tick)), zero=False)
+    x = linear_axis([min(sizes) / _MARGIN, max(sizes) * _MARGIN], bytes_label, zero=False)
     errors = [_MARGIN * budget, error or 0, *(trial.error for trial in trials)]
     y = fitting_axis(errors, "{:.3g}".format)
     level = down(y, budget)

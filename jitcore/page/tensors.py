@@ -6,11 +6,20 @@ from collections.abc import Iterator, Sequence
 from jitcore.compress import TensorReport
 from jitcore.graph.stored import StoredTensor
 from jitcore.page.markup import Child, Html, folded, name, section, table, tag
-from jitcore.page.plots import bar_rows, bars, fitting_axis, legend, measured, plot, skyline
+from jitcore.page.plots import (
+    bar_rows,
+    bars,
+    bytes_label,
+    fitting_axis,
+    legend,
+    measured,
+    plot,
+    skyline,
+)
 from jitcore.text import human_bytes
-from jitcore.verify.interface import bracketed
+from jitcore.verify.interface import bracketed, counted
 
-_LARGEST, _WORST = 10, 5
+_LARGEST, _WORST = 8, 4
 _MOST_LISTED = 5000
 
 
@@ -19,17 +28,17 @@ def compressed_tensors(tensors: Sequence[TensorReport], lead: str) -> Html:
     by_size = sorted(tensors, key=lambda tensor: -tensor.bytes_before)
     largest = by_size[:_LARGEST]
     worst = sorted(done, key=lambda tensor: -(tensor.error or 0))[:_WORST]
-    scales = by_size[0].bytes_before, max((tensor.error or 0 for tensor in done), default=0)
+    most_error = max((tensor.error or 0 for tensor in done), default=0)
     is_long = len(tensors) > _LARGEST
     return section(
         "Tensors",
-        f"{lead[0].upper()}{lead[1:]}.",
+        f"Of {counted(len(tensors), 'tensor')}: {lead}.",
         legend(
             ("before", "bytes before"), ("after", "bytes after"), ("error", "relative L2 error")
         ),
         _overview(done) if len(done) > _LARGEST else None,
-        _rows(f"The {_LARGEST} largest" if is_long else "Tensor", largest, *scales),
-        _rows("The largest errors", worst, *scales) if set(worst) - set(largest) else None,
+        _rows(f"The {_LARGEST} largest" if is_long else "Tensor", largest, most_error),
+        _rows("The largest errors", worst, most_error) if set(worst) - set(largest) else None,
         _left_alone(tensors),
         _listing(by_size) if is_long else None,
     )
@@ -64,14 +73,16 @@ def unchanged_tensors(tensors: Sequence[StoredTensor]) -> Html | None:
 def _overview(done: Sequence[TensorReport]) -> Iterator[Html]:
     before, after = [t.bytes_before for t in done], [t.bytes_after for t in done]
     errors = [tensor.error or 0 for tensor in done]
-    sizes = fitting_axis([*before, *after], lambda tick: human_bytes(round(tick)))
+    sizes = fitting_axis([*before, *after], bytes_label)
     yield plot("Bytes", sizes, None, "", 120, skyline(sizes, ("before", before), ("after", after)))
     scale = fitting_axis(errors, "{:.3g}".format)
     order = f"the {len(done):,} compressed tensors, in the model's order"
     yield plot("Error", scale, None, order, 96, skyline(scale, ("error", errors)))
 
 
-def _rows(title: str, tensors: Sequence[TensorReport], most_bytes: int, most_error: float) -> Html:
+def _rows(title: str, tensors: Sequence[TensorReport], most_error: float) -> Html:
+    most_bytes = max(tensor.bytes_before for tensor in tensors)
+
     def row(tensor: TensorReport) -> tuple[Child, ...]:
         before, after = tensor.bytes_before, tensor.bytes_after
         sizes = " → ".join(dict.fromkeys(map(human_bytes, (before, after))))
