@@ -4,8 +4,12 @@ import json
 import os
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Sequence
+from pathlib import Path
+
+_SAMPLE_SECONDS = 0.02
 
 
 class CommandFailed(Exception):
@@ -24,12 +28,38 @@ def measure(command: Sequence[str]) -> tuple[float, int]:
     return seconds, peak_bytes
 
 
+def _watch(pid: int, sums: list[int]) -> None:
+    """The system's peak is that of the largest process alone, so workers are added by sampling."""
+    while True:
+        sums.append(_resident_bytes(pid))
+        time.sleep(_SAMPLE_SECONDS)
+
+
+def _resident_bytes(pid: int, parent_command: bytes | None = None) -> int:
+    """Of a process and all below it; 0 without /proc."""
+    folder = Path(f"/proc/{pid}")
+    try:
+        if (command := (folder / "cmdline").read_bytes()) == parent_command:
+            return 0  # between fork and exec, it shows its parent's memory
+        children = [
+            pid for path in folder.glob("task/*/children") for pid in path.read_text().split()
+        ]
+        pages = int((folder / "statm").read_text().split()[1])
+    except OSError:
+        return 0
+    below = sum(_resident_bytes(int(child), command) for child in children)
+    return pages * os.sysconf("SC_PAGE_SIZE") + below
+
+
 def _launch(command: Sequence[str]) -> int:
     start = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as child:
+        sums = [0]
+        threading.Thread(target=_watch, args=(child.pid, sums), daemon=True).start()
         _, status, usage = os.wait4(child.pid, 0)
     seconds = time.perf_counter() - start
-    print(json.dumps([seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)]))
+    largest = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    print(json.dumps([seconds, max(largest, *sums)]))
     code = os.waitstatus_to_exitcode(status)
     return code if code >= 0 else 128 - code  # a signal, numbered as shells do
 

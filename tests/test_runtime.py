@@ -26,6 +26,18 @@ def test_runs_bytes_and_files_and_names_the_outputs(tmp_path):
         assert {name: y.tolist() for name, y in result.items()} == {"y": [-1, 2]}
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+@pytest.mark.parametrize("external", [False, True])
+def test_a_path_need_not_be_utf8(external, tmp_path):
+    proto = onnx.load_from_string(model("(float[N] x) => (float[N] y) { y = Add(x, w) }"))
+    proto.graph.initializer.append(onnx.numpy_helper.from_array(np.ones(512, np.float32), "w"))
+    (tmp_path / "a").mkdir()
+    onnx.save(proto, tmp_path / "a" / "m", save_as_external_data=external, location="w")
+    folder = (tmp_path / "a").rename(tmp_path / "mod\udce8les")
+    path = (folder / "m").rename(folder / "mod\udce8le.onnx")
+    assert Session(path).run({"x": np.float32([1])})["y"].tolist() == [2] * 512
+
+
 def test_takes_any_byte_order_strides_and_numpy_scalars():
     assert Session(model(NEG)).run({"x": np.arange(4, dtype=">f4")[::-2]})["y"].tolist() == [-3, -1]
     assert Session(model(NEG.replace("[N]", ""))).run({"x": np.float32(2)})["y"] == -2

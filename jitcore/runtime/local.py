@@ -43,8 +43,8 @@ class LocalSession:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         # Otherwise a name that ends in .ort would decide how the file is read.
         options.add_session_config_entry("session.load_model_format", "ONNX")
-        source = model if isinstance(model, bytes) else os.fspath(model)
         try:
+            source = model if isinstance(model, bytes) else _source(model, options)
             # onnxruntime borrows their memory for as long as the session lives.
             self._weights = {
                 name: ort.OrtValue.ortvalue_from_numpy(np.require(array, requirements="C"))
@@ -95,6 +95,17 @@ class LocalSession:
             values = self._session.run_with_ort_values(self._as_bytes, wrapped, self._run_options)
             results.update(zip(self._as_bytes, map(_from_bytes, values), strict=True))
         return {name: results[name] for name in self._names}
+
+
+def _source(path: Path, options: Any) -> str | bytes:
+    """onnxruntime takes a path as UTF-8, which a file name need not be."""
+    try:
+        os.fspath(path).encode()
+    except UnicodeEncodeError:
+        key = "session.model_external_initializers_file_folder_path"
+        options.add_session_config_entry(key, os.fsencode(Path(path).parent))
+        return Path(path).read_bytes()
+    return os.fspath(path)
 
 
 def _default_threads() -> int:

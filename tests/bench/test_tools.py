@@ -70,6 +70,15 @@ def test_peak_memory_is_the_commands_own():
     assert 40_000_000 < peak < ballast.nbytes
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="finds the workers in /proc")
+def test_peak_memory_includes_workers():
+    worker = python("import time; held = b'x' * 40_000_000; time.sleep(0.4)")
+    _, peak = process.measure(
+        python(f"import subprocess as s; held = b'x' * 40_000_000; s.run({worker})")
+    )
+    assert peak > 80_000_000
+
+
 @pytest.mark.parametrize(("name", "nodes"), [("if_captures_outer", 5), ("w_constant_node", 1)])
 def test_nodes_include_subgraphs_and_not_constants(name, nodes):
     assert count_nodes(CASES[name]()[0].graph) == nodes
