@@ -64,5 +64,8 @@ def progress_bar(
     try:
         with bar:
             yield progress
+    except KeyboardInterrupt:
+        console.show_cursor()  # it may have come while rich was starting or stopping
+        raise
     finally:
         activity.watchers.remove(interlude)

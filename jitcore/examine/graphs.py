@@ -62,7 +62,6 @@ class _Pair:
             only_in_a=[name for name in ours if name not in self._outputs],
             only_in_b=[name for name in theirs if name not in self._outputs.values()],
         )
-        self._note_interfaces()
         if data is not None:
             self._samples = read_samples(data, a.model).with_shapes(a.model, self._fixed_shapes())
 
@@ -105,6 +104,7 @@ class _Pair:
             raise _Mismatch(f"B needs the input {unfed[0]!r}, which A lacks", _SAME_INPUTS)
         if not self._outputs:
             raise _Mismatch("their outputs differ in names and in number", "name them alike")
+        self._note_interfaces()
         gauges = {name: Gauge() for name in self._outputs}
         scores = {
             name: Scores(kl=True, top1=True)

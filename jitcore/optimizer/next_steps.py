@@ -107,9 +107,9 @@ def _without_a_graph(report: Report) -> Iterator[str]:
     if worst > _OUTLIER * middle:
         yield f"--exclude {shlex.quote(name)} keeps the worst tensor in float."
     if _mostly(report.tensors, "int8"):
-        yield "--weights int4 takes little over half the room, at a larger error."
+        yield "--weights int4 about halves the compressed tensors, at a larger error."
     elif _mostly(report.tensors, "float16") or _mostly(report.tensors, "bfloat16"):
-        yield "--weights int8 takes about half the room, at a larger error."
+        yield "--weights int8 about halves the compressed tensors, at a larger error."
     else:
         yield "If your task suffers, --weights int8 has a smaller error."
 

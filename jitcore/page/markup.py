@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from jitcore.text import printable, shortened
 
-_LONGEST_NAME = 120
+_FITS_A_LINE, _LONGEST_NAME = 44, 120
 _FLAG = re.compile(r"(?<!\S)(--[a-z-]+(?: (?:[A-Z]{2,}|u?int\d|\d[\d.e-]*\d%?|\d%?)(?!\w))?)")
 
 
@@ -36,7 +36,10 @@ def joined(child: Child) -> Html:
 def name(text: str) -> Html:
     """A name from a model. bdi keeps a right-to-left one from reordering its neighbours."""
     whole = {"title": text} if len(printable(text)) > _LONGEST_NAME else {}
-    return tag("bdi", "name", shortened(text, _LONGEST_NAME), dir="ltr", **whole)
+    shown = _escaped(shortened(text, _LONGEST_NAME))
+    if len(shown) > _FITS_A_LINE:
+        shown = re.sub(r"(?<=[./])(?=\w)", "<wbr>", shown)
+    return tag("bdi", "name", Html(shown), dir="ltr", **whole)
 
 
 def with_flags(text: str) -> list[str]:

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 pty = pytest.importorskip("pty")
+pytestmark = pytest.mark.slow
 
 COMMAND = [sys.executable, "-m", "jitcore"]
 OPTIMIZE = [*COMMAND, "optimize", "in.onnx", "-o", "o.onnx"]
@@ -41,14 +42,12 @@ def test_the_bar_goes_to_a_terminal_on_stderr_and_the_report_to_stdout():
     assert b"\x1b" not in report
 
 
-@pytest.mark.slow
 def test_a_first_compilation_is_announced(tmp_path, monkeypatch):
     monkeypatch.setenv("JITCORE_CACHE_DIR", str(tmp_path / "cache"))
     with on_a_terminal([*OPTIMIZE, "--weights", "int8"], "stderr") as (_, chunks):
         assert b"compiling" in b"".join(chunks)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("no_color", ["", "1"])
 def test_no_color(no_color, monkeypatch):
     monkeypatch.setenv("NO_COLOR", no_color)
@@ -56,7 +55,6 @@ def test_no_color(no_color, monkeypatch):
         assert bool(re.search(rb"\x1b\[[\d;]*m", b"".join(chunks))) != bool(no_color)
 
 
-@pytest.mark.slow
 def test_ctrl_c_restores_the_cursor_and_prints_no_traceback():
     with on_a_terminal([*OPTIMIZE, "--benchmark"], "stderr") as (process, chunks):
         next(chunks)
@@ -68,7 +66,6 @@ def test_ctrl_c_restores_the_cursor_and_prints_no_traceback():
     assert drawn.rstrip().endswith(b"Interrupted.")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["--json"]])
 def test_a_closed_pipe_is_no_failure(flags):
     reader, writer = os.pipe()

@@ -37,4 +37,4 @@ def test_stages_are_text_and_the_bar_is_erased_after_an_error(monkeypatch):
     assert "3/7" in last_frame
     assert all(stage in drawn and stage not in last_frame for stage in ("first", "compiling"))
     assert SHOW_CURSOR in drawn
-    assert drawn.endswith(ERASE_LINE)
+    assert drawn.removesuffix(SHOW_CURSOR).endswith(ERASE_LINE)
