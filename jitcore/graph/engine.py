@@ -21,6 +21,8 @@ Sweep = Callable[[Editor], int]
 """A rule that needs the whole graph in view. It makes its changes and returns their number."""
 
 _REWRITES_PER_NODE = 64
+# A round visits every node, so in a large graph a loop would take hours to use up the budget.
+_ROUNDS_WITHOUT_GAIN = 64
 _T = TypeVar("_T")
 _MISTAKES = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
 
@@ -70,8 +72,8 @@ class RuleSet:
     def apply(self, editor: Editor, disabled: Collection[str] = ()) -> Counter[str]:
         """Rewrite until no rule fires, and return how often each one did."""
         fired: Counter[str] = Counter()
-        budget = _REWRITES_PER_NODE * (sum(1 for _ in walk(editor.model.graph)) + 16)
-        budget += len(editor.model.graph.initializers)
+        fewest, idle_rounds, at_last_gain = _count_nodes(editor), 0, fired.copy()
+        budget = _REWRITES_PER_NODE * (fewest + 16) + len(editor.model.graph.initializers)
         while True:
             before = budget
             for name, count in self._round(editor, disabled):
@@ -81,6 +83,10 @@ class RuleSet:
                     raise RuleFault(fired.most_common(1)[0][0], "never settles")
             if budget == before:
                 return +fired
+            if (nodes := _count_nodes(editor)) < fewest:
+                fewest, idle_rounds, at_last_gain = nodes, 0, fired.copy()
+            elif (idle_rounds := idle_rounds + 1) > _ROUNDS_WITHOUT_GAIN:
+                raise RuleFault((fired - at_last_gain).most_common(1)[0][0], "never settles")
 
     def _round(self, editor: Editor, disabled: Collection[str]) -> Iterator[tuple[str, int]]:
         for sweep in self._sweeps:
@@ -115,6 +121,10 @@ class RuleSet:
                 return rule.__name__
         editor.move_to(node)
         return None
+
+
+def _count_nodes(editor: Editor) -> int:
+    return sum(1 for _ in walk(editor.model.graph))
 
 
 def _guarded(rule: Callable[..., _T], *arguments: object) -> _T:

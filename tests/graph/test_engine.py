@@ -47,3 +47,18 @@ def test_a_loop_is_detected():
 
     with pytest.raises(RuleFault, match="forever"):
         rules.apply(editor())
+
+
+def test_a_slow_loop_in_a_large_graph_is_detected_early():
+    chain = " ".join(f"x{i + 1} = Neg(x{i})" for i in range(50))
+    model = build(f"(float[2] x0) => (float[2] x50) {{ {chain} }}")
+    rules, rounds = RuleSet(), []
+
+    @rules.sweep
+    def once_a_round(g):
+        rounds.append(g)
+        return 1
+
+    with pytest.raises(RuleFault, match="once_a_round"):
+        rules.apply(Editor(from_proto(model)))
+    assert len(rounds) < 100

@@ -152,6 +152,7 @@ class _Region:
         """Each node is rebuilt between Transposes, which merge with their neighbours' at once."""
         g = self._g
         moved: dict[ir.Value, ir.Value] = {}
+        after = [turn for _, turns, _ in self._exits() for turn in turns]
         for node in self.nodes:
             g.move_to(node)
             data = [operand(node, index) for index in range(len(self._data[node]))]
@@ -162,6 +163,11 @@ class _Region:
             twin = rebuild(node, [moved[value] for value in data], perm, g)
             results = zip(twin.outputs, orders, strict=True)
             g.replace(node, [transposed(value, _inverse(order), g) for value, order in results])
+        # Left for later, these would count as savings for the next region too, and both would turn.
+        for turn in after:
+            if turn.graph is not None and (own := permutation(turn, g)):
+                g.move_to(turn)
+                g.replace(turn, [transposed(operand(turn, 0), own, g)])
 
     def _moved(self, value: ir.Value, perm: Perm) -> ir.Value:
         g, tensor = self._g, tensor_of(value)

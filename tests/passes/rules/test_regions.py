@@ -2,7 +2,8 @@ import numpy as np
 
 import jitcore
 from jitcore.graph.inference import Inference
-from tests.passes.rules.cases import fires, misses, suite
+from tests.graphs import assert_same
+from tests.passes.rules.cases import fires, graph, misses, suite
 from tests.traps.kit import build
 
 RULE = "transposes_through_region"
@@ -91,3 +92,16 @@ def test_a_reader_of_every_region_does_not_make_the_work_quadratic(monkeypatch):
         )
         counts.append(len(inferred))
     assert counts[1] < 5 * counts[0]
+
+
+def test_two_regions_do_not_both_count_the_transposes_between_them():
+    """An adaptive normalization. Each region used to turn for the other's sake, without end."""
+    turn = "Transpose<perm = [0, 2, 1]>"
+    body = f"""u = Unsqueeze(s, #[2]) p, q = Split<axis = 1>(u, #[4, 4])
+        gain = {turn}(p) shift = {turn}(q) n = LayerNormalization(x, #R(4))
+        a = Add(gain, #1.0) b = Mul(a, n) c = Add(b, shift) d = Concat<axis = 2>(c, z)
+        e = {turn}(d) y = MatMul(e, x) y2 = Transpose<perm = [1, 0, 2]>(d)"""
+    model, runs = graph("x[1,S,4] s[1,8] z[1,S,2]", body)
+    result = jitcore.optimize(model, verify=False)
+    assert not result.report.rules_left_out
+    assert_same(model, result.model, runs)
