@@ -174,7 +174,7 @@ def elements_at(tensor: ir.TensorProtocol, indices: range) -> bytes:
     size = tensor.dtype.bitwidth // 8
     if isinstance(tensor, FileTensor) and size and tensor.nbytes > _SPARSE_READ_BYTES:
         return b"".join(tensor.file.read(tensor.offset + i * size, size).data for i in indices)
-    return bytes(tensor.numpy().flat[indices].tobytes())
+    return bytes(tensor.numpy().flat[list(indices)].tobytes())  # NumPy 2.0 takes no range
 
 
 def typed_field(dtype: ir.DataType) -> str:
