@@ -72,7 +72,8 @@ def test_the_wheel_holds_the_whole_package_and_nothing_else(wheel, repository):
 def test_the_main_job_runs_without_and_with_onnxruntime(source, wheel, repository, tmp_path):
     if "oldest" in source and sys.version_info >= (3, 13):
         pytest.skip("the oldest dependencies have no wheels for this Python")
-    url = f"git+{repository.as_uri()}" if source == "git URL" else wheel.as_uri()
+    # pip 23 takes no URL without a host.
+    url = f"git+file://localhost{repository}" if source == "git URL" else wheel.as_uri()
     (tmp_path / "pins.txt").write_text("\n".join(oldest_versions() if "oldest" in source else []))
     call(sys.executable, "-m", "venv", "--without-pip", "env", cwd=tmp_path)
     python, command = tmp_path / "env/bin/python", tmp_path / "env/bin/jitcore"
