@@ -21,6 +21,8 @@ from jitcore.verify.trial import Trial, Unverifiable, run_trial
 
 # The original's outputs are kept while the result runs. Past this size the two take turns.
 _ROUND_BYTES = 256 << 20
+# Where rounding explains an error this large, it would explain a fault too.
+_MEANINGLESS_ERROR = 0.3
 
 
 class _Refused(Exception):
@@ -180,9 +182,13 @@ class _Job:
             outputs=outputs,
             notes=tuple(notes),
         )
-        if any(tally.compared for tally in tallies.values()):
+        compared = [outputs[name]["rel_l2"] or 0 for name in tallies if tallies[name].compared]
+        if compared and (self._lossy or min(compared) <= _MEANINGLESS_ERROR):
             return record
-        if judge.random:
+        if compared:
+            reason = "rounding alone changes the original's outputs too much to compare with them"
+            remedy = GIVE_SAMPLES if inputs == "generated" else "compare the two on your task"
+        elif judge.random:
             reason = "random operators keep the outputs' values from being compared"
             remedy = "give samples that switch the noise off with --data, if the model has such"
         else:

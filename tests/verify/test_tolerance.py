@@ -72,6 +72,14 @@ def test_amplified_rounding_is_no_fault():
     assert "sensitive to rounding" in record.notes[0]
 
 
+def test_rounding_that_swamps_every_output_verifies_nothing():
+    tail = "k = Constant<value_float = 1e6>() t = Mul(s, k) y = Sin(t)"
+    record = check(*regrouped(tail, "float[256,8] y", rand(32, 8)))
+    assert record.rel_l2 > 0.3
+    assert not record.verified
+    assert "rounding alone" in record.reason
+
+
 def test_tiny_sigmoid_results_have_an_absolute_error():
     text = """(int64[N] i) => (float[N,64] y) { s = Gather(logits, i) y = Sigmoid(s) }"""
     logits = rand(50, 64) - 13
