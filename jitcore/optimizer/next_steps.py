@@ -1,6 +1,7 @@
 """What to try after a run, chosen from what that run measured."""
 
 import decimal
+import glob
 import itertools
 import shlex
 from collections.abc import Iterator
@@ -105,7 +106,7 @@ def _without_a_graph(report: Report) -> Iterator[str]:
         return
     (worst, name), middle = max(errors), median(error for error, _ in errors)
     if worst > _OUTLIER * middle:
-        yield f"--exclude {shlex.quote(name)} keeps the worst tensor in float."
+        yield f"--exclude {shlex.quote(glob.escape(name))} keeps the worst tensor in float."
     if _mostly(report.tensors, "int8"):
         yield "--weights int4 about halves the compressed tensors, at a larger error."
     elif _mostly(report.tensors, "float16") or _mostly(report.tensors, "bfloat16"):

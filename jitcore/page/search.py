@@ -23,7 +23,7 @@ def budget_search(report: Report) -> Html | None:
     marks = [
         tag("rect", "allowed", y=level, width="100%", height=f"{y.percent(budget):.2f}%"),
         tag("line", "limit", x1=0, x2="100%", y1=level, y2=level),
-        tag("text", "mark end", f"budget {budget:g}", x="100%", y=level, dx=-4, dy=-7),
+        tag("text", "mark end", f"budget {budget:g}", x="100%", y=level, dx=-4, dy=-12),
     ]
     for trial in trials:
         css = "within" if trial.error <= budget else "over"
