@@ -8,8 +8,8 @@ from xml.sax.saxutils import escape
 from bench import render
 from bench.results import SUBJECT, Entry
 
-WIDTH, MARGIN, GAP = 880, 20, 28
-LABEL_WIDTH, VALUE_WIDTH = 150, 135
+WIDTH, MARGIN, GAP = 880, 20, 80
+LABEL_WIDTH, VALUE_WIDTH = 172, 90
 LINE, BAR, HEADING = 22, 14, 42
 # The figure has a ground of its own, since a page's theme need not be the one that it can see.
 STYLE = """
@@ -30,7 +30,8 @@ class NothingToDraw(Exception):
 
 def _size(figures: Measured) -> tuple[float, str]:
     error = f", error {figures['rel_l2']:#.2g}" if "rel_l2" in figures else ""
-    return figures["bytes"], f"{render.number(figures['bytes'] / 1e6)} MB{error}"
+    size = render.number(figures["bytes"] / 1e6)
+    return figures["bytes"], f"{size} MB{error}, {render.duration(figures['seconds'])}"
 
 
 def _time(figures: Measured) -> tuple[float, str]:
@@ -54,14 +55,14 @@ COLUMNS = (
             "models",
             "minilm, mobile preset, latency at batch 1",
             "all-MiniLM-L6-v2, --preset mobile",
-            "file size, and relative L2 error on real sentences",
+            "file size, relative L2 error on real sentences, latency",
             _size,
         ),
         Panel(
             "models",
             "resnet50, mobile preset, latency at batch 1",
             "ResNet-50, --preset mobile",
-            "file size, and relative L2 error on real images",
+            "file size, relative L2 error on real images, latency",
             _size,
         ),
     ),

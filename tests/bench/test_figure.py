@@ -43,7 +43,7 @@ def test_bars_and_texts_are_the_measurements(peer, tmp_path, capsys):
         theirs, ours = (float(bar.get("width")) for bar in panel.iter(f"{SVG}rect"))
         assert ours == pytest.approx(theirs / 4, abs=0.1)
         assert [text.text for text in panel.iter(f"{SVG}text")][2:] in (
-            [peer.name, "8.00 MB", "jitcore", "2.00 MB, error 0.050"],
+            [peer.name, "8.00 MB, 8.00 ms", "jitcore", "2.00 MB, error 0.050, 2.00 ms"],
             [peer.name, "8.00 ms", "jitcore", "2.00 ms"],
         )
     results.write_text(capsys.readouterr().out)
