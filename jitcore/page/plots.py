@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from jitcore.page.markup import Child, Html, tag
-from jitcore.text import human_bytes
 
 _TICKS = 4
 _LOG_BEYOND = 50  # the ratio of values that a linear axis no longer tells apart
@@ -30,7 +29,7 @@ class Axis:
 def linear_axis(values: Iterable[float], label: Callable[[float], str], *, zero: bool) -> Axis:
     values = list(values)
     low, high = min([*values, 0] if zero else values), max(values)
-    span = max(high - low, abs(high) / 20) or 1
+    span = max(high - low, abs(high) / 200) or 1
     unit = 10.0 ** math.floor(math.log10(span / _TICKS))
     step = next(unit * each for each in (1, 2, 5, 10) if unit * each * (_TICKS + 1) >= span)
     first = math.floor(low / step)
@@ -53,7 +52,10 @@ def fitting_axis(values: Iterable[float], label: Callable[[float], str]) -> Axis
 
 
 def bytes_label(tick: float) -> str:
-    return human_bytes(round(tick)).replace(".00 ", " ").replace(".0 ", " ")
+    """With as many digits as tell close ticks apart."""
+    units = (("GB", 1e9), ("MB", 1e6), ("kB", 1e3))
+    unit, size = next(((unit, size) for unit, size in units if tick >= size), ("B", 1))
+    return f"{tick / size:.5g} {unit}"
 
 
 def legend(*entries: tuple[str, str]) -> Html:

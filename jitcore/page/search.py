@@ -1,5 +1,7 @@
 """The section on a budget search: every plan that was built and run, and the one that won."""
 
+from collections.abc import Sequence
+
 from jitcore.optimizer import Report
 from jitcore.optimizer.summary import metric_name
 from jitcore.page.markup import Html, folded, section, table, tag
@@ -7,7 +9,7 @@ from jitcore.page.plots import across, bytes_label, down, fitting_axis, legend, 
 from jitcore.text import human_bytes
 from jitcore.verify.interface import counted
 
-_MARGIN = 1.1  # around the points and above the budget, for labels
+_MARGIN = 0.15  # around the points and above the budget, for labels
 
 
 def budget_search(report: Report) -> Html | None:
@@ -16,9 +18,12 @@ def budget_search(report: Report) -> Html | None:
         return None
     trials = sorted(report.trials, key=lambda trial: trial.bytes)
     sizes = [report.bytes_after, *(trial.bytes for trial in trials)]
-    x = linear_axis([min(sizes) / _MARGIN, max(sizes) * _MARGIN], bytes_label, zero=False)
-    errors = [_MARGIN * budget, error or 0, *(trial.error for trial in trials)]
-    y = fitting_axis(errors, "{:.3g}".format)
+    x = linear_axis(_padded(sizes), bytes_label, zero=False)
+    errors = [budget, error or 0, *(trial.error for trial in trials)]
+    if min(errors) > max(errors) / 2:  # a good search ends with all its plans near the budget
+        y = linear_axis(_padded(errors), "{:.4g}".format, zero=False)
+    else:
+        y = fitting_axis([*errors, (1 + _MARGIN) * budget], "{:.3g}".format)
     level = down(y, budget)
     marks = [
         tag("rect", "allowed", y=level, width="100%", height=f"{y.percent(budget):.2f}%"),
@@ -50,3 +55,9 @@ def budget_search(report: Report) -> Html | None:
         plot(f"Error by {metric_name(report)}", y, x, "size of the model", 240, marks),
         folded("The plans", table(("bytes", "error", "budget"), rows, ">><")),
     )
+
+
+def _padded(values: Sequence[float]) -> tuple[float, float]:
+    low, high = min(values), max(values)
+    room = _MARGIN * max(high - low, high / 50)
+    return max(low - room, 0), high + room
