@@ -142,28 +142,32 @@ class WeightCompression(BuiltinPass):
         raise_opset_for(editor, tuning.config)
         if editor.opset > old:
             workspace.note(f"Compression raised the opset from {old} to {editor.opset}.")
-            self._fuse_in_new_opset(editor, config, workspace)
+            self._use_new_opset(editor, config, workspace)
         editor.finish()
         workspace.keep_exact(model)
         progress = functools.partial(workspace.progress, self.name)
         workspace.tensors += compress_weights(
             editor, tuning.config, tuning.rounder, tuning.grids, progress
         )
+        if _is_on(OperatorFusion(), config):  # a decoder may move only axes of 1
+            workspace.rules += rules.RESHAPES.apply(editor, workspace.disabled_rules)
         if config.dead_code_elimination:
             merge_duplicates(editor)  # many weights have decoders with steps in common
         editor.finish()
 
-    def _fuse_in_new_opset(self, editor: Editor, config: Config, workspace: Workspace) -> None:
+    def _use_new_opset(self, editor: Editor, config: Config, workspace: Workspace) -> None:
         """Leave nothing for a second run to find."""
-
-        def is_on(step: BuiltinPass) -> bool:
-            return step.name not in config.skip and not step.why_off(config)
-
+        if _is_on(ConstantFolding(), config):
+            workspace.rules += rules.SHAPE_CHAINS.apply(editor, workspace.disabled_rules)
         wanted = any(opset <= editor.opset for opset in editor.wanted_opsets)
-        if wanted and is_on(OperatorFusion()):
+        if wanted and _is_on(OperatorFusion(), config):
             workspace.rules += rules.SPARING_WEIGHTS.apply(editor, workspace.disabled_rules)
-            if is_on(cleaning := DeadCodeElimination()):
-                cleaning.rewrite(editor, config, workspace)
+        if _is_on(cleaning := DeadCodeElimination(), config):
+            cleaning.rewrite(editor, config, workspace)
+
+
+def _is_on(step: BuiltinPass, config: Config) -> bool:
+    return step.name not in config.skip and not step.why_off(config)
 
 
 GRAPH_PASSES = (ConstantFolding(), DeadCodeElimination(), OperatorFusion(), LayoutOptimization())

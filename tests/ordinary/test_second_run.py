@@ -9,7 +9,7 @@ from jitcore import Config
 from jitcore.config import PRESETS, WEIGHT_FORMATS
 from tests.graphs import ops
 from tests.ordinary.models import classifier, language_model
-from tests.traps.kit import build
+from tests.traps.kit import build, i64, rand
 
 
 def optimize_twice(model, config, data=None):
@@ -57,6 +57,20 @@ def test_what_the_opset_of_an_encoding_allows_is_fused_at_once(settings):
     assert "Gelu" in ops(optimize_twice(model, Config(**settings), data).model)
     unfused = Config(**settings, skip=["operator_fusion"])
     assert "Erf" in ops(optimize_twice(model, unfused, data).model)
+
+
+def test_a_shape_chain_that_a_newer_opset_shortens():
+    text = """(float[N,64] x) => (float[N,64] y, int64[1] n) {
+        y = MatMul(x, w) s = Shape(x) n = Gather(s, first) }"""
+    model = build(text, 13, w=rand(64, 64), first=i64([0]))
+    assert "Gather" not in ops(optimize_twice(model, Config(weights="int4")).model)
+
+
+def test_a_decoder_that_moves_only_axes_of_one():
+    text = "(float[N,512,S] x) => (float[N,512,T] y) { y = ConvTranspose<group=512>(x, w) }"
+    result = optimize_twice(build(text, w=rand(512, 1, 3)), Config(weights="int8"))
+    assert not result.report.precision_preserved
+    assert "Transpose" not in ops(result.model)
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.float16])

@@ -4,7 +4,15 @@ import importlib
 
 from jitcore.passes.rules.sets import DEAD_CODE, FOLDING, FUSION, LAYOUT
 
-__all__ = ["DEAD_CODE", "FOLDING", "FUSION", "LAYOUT", "SPARING_WEIGHTS"]
+__all__ = [
+    "DEAD_CODE",
+    "FOLDING",
+    "FUSION",
+    "LAYOUT",
+    "RESHAPES",
+    "SHAPE_CHAINS",
+    "SPARING_WEIGHTS",
+]
 
 # Of two rules for one operator, the one that is registered first is tried first.
 _TOPICS = """
@@ -16,3 +24,5 @@ for _topic in _TOPICS.split():
 
 SPARING_WEIGHTS = FUSION.from_topics("activations", "norms", "attention", "rotary")
 """The fusions that wait for an opset. They change no layer's weight, so its calibration holds."""
+SHAPE_CHAINS = FOLDING.from_topics("shape_chains")
+RESHAPES = FUSION.from_topics("reshapes")
