@@ -19,7 +19,7 @@ from jitcore.graph.inlining import inline_functions
 from jitcore.graph.stored import bytes_by_type, stored_tensors
 from jitcore.io.atomic import check_writable
 from jitcore.io.models import copy_model, stage_model, to_proto
-from jitcore.io.sources import as_onnx_output
+from jitcore.io.sources import as_onnx_output, as_path
 from jitcore.io.spill import SPILL, Spill
 from jitcore.io.tensors import save
 from jitcore.optimizer.advice import advice
@@ -73,7 +73,8 @@ class Job:
             raise UnsupportedOperation(
                 "A mapping has no graph to run, so no budget or activations."
             )
-        self._checked_output()
+        if self.output is not None:
+            check_writable(as_path(self.output).absolute(), through_link=True)
         done = Schedule(tensors, self.passes, self.config, Workspace(self.progress or no_progress))
         done.run()
         if self.output is not None:
