@@ -47,7 +47,12 @@ class Worker:
     def __init__(self) -> None:
         if not sys.executable or getattr(sys, "frozen", False):
             raise OSError("this program has no Python to start")
-        folders = [str(Path(__file__).parents[2]), *(p for p in sys.path if isinstance(p, str))]
+        # Relative ones go last: the current folder may have changed since our own imports.
+        known = (p for p in sys.path if isinstance(p, str))
+        folders = [
+            str(Path(__file__).parents[2]),
+            *sorted(known, key=lambda folder: not Path(folder).is_absolute()),
+        ]
         theirs, ours = os.pipe()
         self._lifeline = os.fdopen(ours, "wb", buffering=0)
         try:
@@ -84,6 +89,8 @@ class Worker:
     def claim(self) -> bool:
         """Whether the worker answers. It then stays, however long it is left alone."""
         try:
+            if self._process.poll() is not None:  # a write would raise SIGPIPE, which may be fatal
+                raise RunError("the worker has left")
             while not self._greeted:
                 if not (self._answers_in(_START_SECONDS) and (line := self._replies.readline())):
                     raise RunError("the worker did not start")

@@ -54,6 +54,31 @@ def test_a_relative_path_is_ours_not_the_workers(tmp_path, monkeypatch):
     assert_negates(Session((tmp_path / "m.onnx").relative_to(tmp_path)))
 
 
+def test_a_file_in_a_later_current_folder_hides_no_module(tmp_path, monkeypatch):
+    (tmp_path / "numpy.py").write_text("raise SystemExit")
+    runtime.stop_idle_workers()
+    monkeypatch.setattr(sys, "path", ["", *sys.path])  # as in a notebook
+    monkeypatch.chdir(tmp_path)
+    assert pid_of(Session(BYTES))
+
+
+@on_linux
+def test_nothing_is_written_to_a_worker_that_has_left():
+    session = Session(BYTES)
+    runtime.stop_idle_workers()
+    pid = pid_of(session)
+    session.close()
+    os.kill(pid, signal.SIGKILL)
+    os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+    heard = []
+    usual = signal.signal(signal.SIGPIPE, lambda *_: heard.append(True))
+    try:
+        assert_negates(Session(BYTES))
+    finally:
+        signal.signal(signal.SIGPIPE, usual)
+    assert not heard
+
+
 def test_limits_grow_with_the_model_and_yield_to_the_user(tmp_path, monkeypatch):
     monkeypatch.delenv("JITCORE_RUN_TIMEOUT", raising=False)
     path = tmp_path / "m.onnx"
