@@ -1,7 +1,7 @@
 """Verification: choosing the inputs, running both models in turn, and writing the record."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -182,11 +182,15 @@ class _Job:
             outputs=outputs,
             notes=tuple(notes),
         )
-        compared = [outputs[name]["rel_l2"] or 0 for name in tallies if tallies[name].compared]
-        if compared and (self._lossy or min(compared) <= _MEANINGLESS_ERROR):
+        compared = [name for name, tally in tallies.items() if tally.compared]
+        swamped = [name for name in compared if not self._lossy and _is_swamped(outputs[name])]
+        if compared and not swamped:
             return record
-        if compared:
-            reason = "rounding alone changes the original's outputs too much to compare with them"
+        if swamped:
+            reason = (
+                f"rounding alone changes the original's output {swamped[0]!r} too much to compare "
+                "with it"
+            )
             remedy = GIVE_SAMPLES if inputs == "generated" else "compare the two on your task"
         elif judge.random:
             reason = "random operators keep the outputs' values from being compared"
@@ -195,6 +199,11 @@ class _Job:
             reason = "the original's outputs were empty or held no finite value"
             remedy = GIVE_SAMPLES if inputs == "generated" else "give samples that produce results"
         return replace(record, verified=False, reason=reason, remedy=remedy)
+
+
+def _is_swamped(errors: Mapping[str, float | None]) -> bool:
+    error = errors["mismatch"] if errors["rel_l2"] is None else errors["rel_l2"]
+    return (error or 0) > _MEANINGLESS_ERROR
 
 
 def _worst(figures: Iterable[float | None]) -> float | None:

@@ -137,10 +137,19 @@ def _by_a_step(want: Flat, got: Flat, wrong: np.ndarray) -> bool:
     a, b = want.values.astype(np.float64), got.values[wrong].astype(np.float64)
     if not want.is_float:
         return want.values.itemsize <= 2 and bool(np.abs(a[wrong] - b).max() <= 2)
-    levels = np.unique(_sample(a))
     # A dequantized output shows its own step, which is larger when it leaves its range unused.
-    own_step = np.diff(levels).min() if 2 < levels.size <= 256 else 0
+    own_step = _grid_step(np.unique(np.append(_sample(a), b)), finfo(want.values.dtype).eps)
     return bool(np.abs(a[wrong] - b).max() <= 2 * max(own_step, np.abs(a).max() / 127))
+
+
+def _grid_step(levels: np.ndarray, eps: float) -> float:
+    """Return the step of the coarsest 8-bit grid that holds the sorted `levels`, or else 0."""
+    if not 2 < levels.size <= 256 or not np.isfinite(levels).all():
+        return 0
+    offsets, slack = levels - levels[0], 4 * float(eps) * np.abs(levels).max()
+    steps = offsets[-1] / np.arange(levels.size - 1, 256)[:, None]
+    fitting = steps[np.abs(offsets - np.round(offsets / steps) * steps).max(axis=1) <= slack]
+    return float(fitting.max(initial=0) + slack * bool(fitting.size))
 
 
 def _describe(want: Flat, got: Flat, gap: np.ndarray, count: int, tolerance: Tolerance) -> str:

@@ -5,6 +5,8 @@ import pytest
 from jitcore.errors import VerificationError
 from jitcore.runtime import Session
 from jitcore.verify import read_samples
+from jitcore.verify.outputs import flatten
+from jitcore.verify.tolerance import Tolerance, fault
 from tests.verify.models import build, check, rand
 
 
@@ -78,6 +80,37 @@ def test_rounding_that_swamps_every_output_verifies_nothing():
     assert record.rel_l2 > 0.3
     assert not record.verified
     assert "rounding alone" in record.reason
+
+
+@pytest.mark.parametrize(
+    ("last", "outputs"),
+    [
+        ("y = Identity(u) z = Neg(x)", "float[256,8] y, float[256,32] z"),
+        ("y = Identity(u) z = Shape(x)", "float[256,8] y, int64[2] z"),
+        ("y = ArgMax<axis = 1>(u)", "int64[256,1] y"),
+    ],
+)
+def test_one_swamped_output_is_enough_and_labels_count(last, outputs):
+    tail = f"k = Constant<value_float = 1e6>() t = Mul(s, k) u = Sin(t) {last}"
+    record = check(*regrouped(tail, outputs, rand(32, 8)))
+    assert not record.verified
+    assert "output 'y'" in record.reason
+
+
+def test_the_gaps_between_a_few_logits_are_no_steps_of_a_grid():
+    text = """(float[1,64] x) => (float[1,3] y) <float step = {0.03}, int8 zero = {0}> {
+        q = QuantizeLinear(x, step, zero) d = DequantizeLinear(q, step, zero)
+        t = MatMul(d, w) y = Add(t, b) }"""
+    w = rand(64, 3) / 80
+    with pytest.raises(VerificationError):
+        check(*(build(text, w=w, b=np.float32([first, 4, 7])) for first in (1, 3)))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize(("steps", "allowed"), [(1, True), (2, True), (3, False)])
+def test_a_short_dequantized_output_shows_its_step(dtype, steps, allowed):
+    want, got = (flatten(dtype([-3, 0, 7, 12 + k]) * dtype(0.37)) for k in (0, steps))
+    assert (fault(want, got, Tolerance(1e-2, quantized=True)) is None) == allowed
 
 
 def test_tiny_sigmoid_results_have_an_absolute_error():
