@@ -23,8 +23,8 @@ def compare(
         result = comparison.compare(a, b, data, progress)
     if as_json:
         show_json(result.to_dict())
-        if result.findings.reason:
-            warn(wording.not_compared(result.findings))
+        if not result.findings.is_complete:
+            warn(wording.error_text(result))
     else:
         show_pairs([("A", a), ("B", b), *wording.comparison_lines(result)])
         show_table(wording.difference_table(result))

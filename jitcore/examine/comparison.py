@@ -32,7 +32,7 @@ class Comparison:
             "nodes_b": self.b.nodes,
             "operators_a": self.a.operators,
             "operators_b": self.b.operators,
-            "compared": found.reason is None,
+            "compared": found.is_complete,
             "rel_l2": found.rel_l2,
             "speedup": found.latency.speedup if found.latency else None,
             **asdict(found),

@@ -20,6 +20,11 @@ class Findings:
     notes: list[str] = field(default_factory=list)
 
     @property
+    def is_complete(self) -> bool:
+        """Whether the figures cover all that was paired."""
+        return self.reason is None and all(item.problem is None for item in self.differences)
+
+    @property
     def rel_l2(self) -> float | None:
         """The worst of those that have one."""
         errors = (item.rel_l2 for item in self.differences)

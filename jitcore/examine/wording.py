@@ -60,11 +60,9 @@ def largest_tensors(contents: Contents) -> list[str]:
 def comparison_lines(comparison: Comparison) -> Iterator[Line]:
     a, b, found = comparison.a, comparison.b, comparison.findings
     yield "Size", change_in_size(a.bytes, b.bytes)
+    yield "Error", error_text(comparison)
     if found.reason is None:
-        yield "Error", _error(found, "output" if a.format == "onnx" else "tensor")
         yield "Compared", f"on {found.description}"
-    else:
-        yield "Error", not_compared(found)
     if found.latency:
         yield "Latency", latency_text(found.latency)
     if a.format == b.format == "onnx":
@@ -77,9 +75,12 @@ def comparison_lines(comparison: Comparison) -> Iterator[Line]:
         yield "Note", note
 
 
-def not_compared(found: Findings) -> str:
+def error_text(comparison: Comparison) -> str:
+    found = comparison.findings
+    if found.reason is None:
+        return _error(found, "output" if comparison.a.format == "onnx" else "tensor")
     remedy = f" To compare, {found.remedy}." if found.remedy else ""
-    return f"NOT COMPARED: {(found.reason or '').rstrip('.')}.{remedy}"
+    return f"NOT COMPARED: {found.reason.rstrip('.')}.{remedy}"
 
 
 def difference_table(comparison: Comparison) -> list[str]:

@@ -89,6 +89,15 @@ def test_sizes_are_compared_without_onnxruntime(monkeypatch):
     assert (found["compared"], found["nodes_a"], found["nodes_b"]) == (False, 3, 1)
 
 
+@pytest.mark.parametrize("z", ["Sqrt(x)", "Transpose(x)"])
+def test_a_script_learns_that_an_output_was_not_compared(z):
+    text = "(float[N,4] x) => (float[N,4] y, float[?,?] z) {{ y = Neg(x) z = {} }}"
+    _, found = compared(text.format("Abs(x)"), text.format(z))
+    assert (found["compared"], found["rel_l2"]) == (False, 0)
+    assert "1 of 2 outputs NOT COMPARED" in jitcore("compare a.onnx b.onnx --json").stderr
+    assert compared(SAME, SAME)[1]["compared"]
+
+
 def test_checkpoints_are_compared_by_tensor():
     llama(Path("llama"), sharded=False)
     line = "optimize llama/model.safetensors -o small.safetensors --weights int4 --json"
