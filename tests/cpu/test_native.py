@@ -57,6 +57,7 @@ def finish(process):
     return output
 
 
+@pytest.mark.slow
 def test_cold_processes_at_once_leave_a_cache_that_needs_no_numba(tmp_path):
     def run():
         return start(ROUND_TRIP, JITCORE_CACHE_DIR=tmp_path)
@@ -78,6 +79,7 @@ def test_a_damaged_kernel_is_compiled_again(tmp_path, monkeypatch):
     assert [is_compiled(), is_compiled()] == [True, False]
 
 
+@pytest.mark.slow
 def test_a_cpu_without_extensions_gives_the_same_bits_even_with_the_jit_disabled(tmp_path):
     settings = {"NUMBA_CPU_NAME": "generic", "NUMBA_DISABLE_JIT": 1, "JITCORE_CACHE_DIR": tmp_path}
     assert finish(start(ON_A_GENERIC_CPU, **settings)) == "same bits"

@@ -62,6 +62,7 @@ def assert_equal(want, got, name):
         np.testing.assert_allclose(got.astype(float), want.astype(float), 1e-6, err_msg=name)
 
 
+@pytest.mark.slow
 def test_constant_inputs_keep_every_answer_and_most_fold_completely(cases):
     folded = 0
     for name, model, feed, answers in cases:
