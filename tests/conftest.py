@@ -6,6 +6,8 @@ from hypothesis import HealthCheck, settings
 
 from tests.cuda.fixtures import gpu, simulated  # noqa: F401
 
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # tests need no network
+
 # No deadlines: an example may be the one that compiles a kernel.
 # Examples share the `gpu` fixture, as calls in one program share a device.
 suppressed = [HealthCheck.too_slow, HealthCheck.function_scoped_fixture]

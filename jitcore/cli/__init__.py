@@ -1,6 +1,7 @@
 """The `jitcore` command. Each command imports what it needs, so that `--help` is quick."""
 
 import io
+import os
 import signal
 import sys
 from types import FrameType
@@ -23,6 +24,7 @@ def main() -> None:
         signal.signal(signal.SIGINT, interrupt)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the code page
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # onnxruntime has it on by default
     try:
         from jitcore.cli.app import app
 

@@ -64,7 +64,8 @@ class Worker:
                 stderr=subprocess.STDOUT,
                 pass_fds=[theirs] if sys.platform == "linux" else [],
                 process_group=0,  # out of reach of the terminal's Ctrl-C and Ctrl-Z
-                env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},  # it multiplies nothing in NumPy
+                # It reports on no model to onnxruntime's makers, and multiplies nothing in NumPy.
+                env={"ORT_DISABLE_TELEMETRY": "1", **os.environ, "OPENBLAS_NUM_THREADS": "1"},
             )
         except BaseException:
             self._lifeline.close()

@@ -42,6 +42,14 @@ def test_the_bar_goes_to_a_terminal_on_stderr_and_the_report_to_stdout():
     assert b"\x1b" not in report
 
 
+def test_the_command_switches_off_the_telemetry_of_onnxruntime(tmp_path, monkeypatch):
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    subprocess.run(OPTIMIZE, check=True, capture_output=True)
+    assert not list(tmp_path.rglob("deviceid"))
+
+
 def test_a_first_compilation_is_announced(tmp_path, monkeypatch):
     monkeypatch.setenv("JITCORE_CACHE_DIR", str(tmp_path / "cache"))
     with on_a_terminal([*OPTIMIZE, "--weights", "int8"], "stderr") as (_, chunks):
