@@ -3,7 +3,7 @@ import gc
 import pytest
 
 import jitcore
-from jitcore.garbage import rare_collections
+from jitcore.support.garbage import rare_collections
 from tests.traps.kit import build
 
 

@@ -77,8 +77,8 @@ def optimize(
 ) -> None:
     """Clean a model, compress its weights if asked, and verify the result."""
     import_optimizer()
+    from jitcore.checkpoints.workers import dask_executor
     from jitcore.io.sources import as_path
-    from jitcore.optimizer.checkpoints.workers import dask_executor
 
     with errors_as_exit_codes():
         flags = {

@@ -4,9 +4,9 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from jitcore import activity
 from jitcore.cli.terminal import console_for
-from jitcore.text import shortened
+from jitcore.support import activity
+from jitcore.support.text import shortened
 
 _REDRAWS_PER_SECOND = 4
 _LONGEST_STAGE = 44

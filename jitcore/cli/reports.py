@@ -51,7 +51,7 @@ def save_reports(result: "Result", paths: Sequence[Path], model: str, output: Pa
 
 
 def show_report(report: "Report", written: Sequence[Path], *, quiet: bool, json: bool) -> None:
-    from jitcore.optimizer import summary
+    from jitcore.report import summary
 
     if json:
         show_json(report.to_dict())

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.text import Text
 
 from jitcore.errors import JitcoreError, VerificationError
-from jitcore.text import printable
+from jitcore.support.text import printable
 
 BAD_INPUT, FAILED_VERIFICATION = 2, 3
 

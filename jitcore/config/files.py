@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from jitcore.errors import InvalidValue
-from jitcore.text import shortened
+from jitcore.support.text import shortened
 
 
 def read_settings(path: Path) -> dict[str, Any]:

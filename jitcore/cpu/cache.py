@@ -3,7 +3,7 @@
 import hashlib
 from pathlib import Path
 
-from jitcore import diskcache
+from jitcore.support import diskcache
 
 _PACKAGE = Path(__file__).parent
 

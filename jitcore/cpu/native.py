@@ -11,8 +11,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
-from jitcore.activity import busy
 from jitcore.cpu import cache as disk
+from jitcore.support.activity import busy
 
 # The one signature of every kernel: (job, start, stop) -> status. ctypes releases the GIL.
 _PROTOTYPE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)

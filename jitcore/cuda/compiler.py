@@ -9,9 +9,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeAlias
 
-from jitcore import diskcache
 from jitcore.cuda.sources import Source
 from jitcore.errors import GpuUnavailable
+from jitcore.support import diskcache
 
 Defines: TypeAlias = tuple[tuple[str, int | str], ...]
 

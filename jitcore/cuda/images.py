@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from jitcore.cuda.device import DeviceArray
 from jitcore.cuda.launcher import THREADS, WARP, WIDEST, Kernel, blocks_for, kernel, typed
 from jitcore.cuda.strided import MOST_AXES, Axis, Walk, in_target_order, padded, split
-from jitcore.pixels import Plan
+from jitcore.support.pixels import Conversion
 
 MOST_FRAMES = MOST_CHANNELS = 64  # in a launch: `Frames` and `Channels` of pixels.cuh
 ROW_CHANNELS = 4  # the most that the row kernel takes at once
@@ -62,7 +62,9 @@ def variants() -> list[Kernel]:
     return found
 
 
-def convert(plan: Plan, source: DeviceArray | Sequence[DeviceArray], out: DeviceArray) -> None:
+def convert(
+    plan: Conversion, source: DeviceArray | Sequence[DeviceArray], out: DeviceArray
+) -> None:
     """Queue the conversion on the current stream. The arrays are on the current device.
 
     `source` is an array with the plan's strides, or a list of them if the plan has frames. `out`
@@ -97,7 +99,9 @@ def _frames(target_stride: int, source_offsets: tuple[int, ...]) -> Any:
 
 
 @lru_cache(maxsize=256)
-def launches(plan: Plan, target_strides: tuple[int, ...], aligned: bool) -> tuple[Launch, ...]:
+def launches(
+    plan: Conversion, target_strides: tuple[int, ...], aligned: bool
+) -> tuple[Launch, ...]:
     """What converts one frame into a target with these strides and, if `aligned`, a fit address."""
     walk, channels = _set_channels_aside(plan, target_strides)
     aligned = aligned and not any(stride % plan.dtype.itemsize for stride in target_strides)
@@ -105,7 +109,7 @@ def launches(plan: Plan, target_strides: tuple[int, ...], aligned: bool) -> tupl
     return tuple((_by_rows if by_rows else _by_elements)(walk, channels, plan))
 
 
-def _set_channels_aside(plan: Plan, target_strides: tuple[int, ...]) -> tuple[Walk, Channels]:
+def _set_channels_aside(plan: Conversion, target_strides: tuple[int, ...]) -> tuple[Walk, Channels]:
     """A frame's channels, and its other axes."""
     axes = [
         Axis(*sides) for sides in zip(plan.shape, plan.source_strides, target_strides, strict=True)
@@ -145,7 +149,7 @@ def _has_rows(walk: Walk, channels: Channels, itemsize: int) -> bool:
     return count <= ROW_CHANNELS and (step, channels.target_stride) == (count * itemsize, itemsize)
 
 
-def _by_rows(walk: Walk, channels: Channels, plan: Plan) -> Iterator[Launch]:
+def _by_rows(walk: Walk, channels: Channels, plan: Conversion) -> Iterator[Launch]:
     row, rows = walk.axes[0], walk._replace(axes=walk.axes[1:])
     for target_offset, group in channels.groups(ROW_CHANNELS):
         offsets = [channel.source_offset for channel in group.items]
@@ -172,7 +176,7 @@ def _by_rows(walk: Walk, channels: Channels, plan: Plan) -> Iterator[Launch]:
             yield Launch(chosen, *origin, total, THREADS // WARP, arguments)
 
 
-def _by_elements(walk: Walk, channels: Channels, plan: Plan) -> Iterator[Launch]:
+def _by_elements(walk: Walk, channels: Channels, plan: Conversion) -> Iterator[Launch]:
     chosen = _elements_kernel(plan.dtype.name)
     for target_offset, group in channels.groups(MOST_CHANNELS):
         axis = Axis(len(group.items), 0, group.target_stride)

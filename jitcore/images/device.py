@@ -8,7 +8,7 @@ from jitcore.cuda.images import convert
 from jitcore.errors import InvalidType, InvalidValue
 from jitcore.images.inputs import UINT8, Sizes, are_alike, checked_plan
 from jitcore.memory import device_empty
-from jitcore.pixels import Plan
+from jitcore.support.pixels import Conversion
 
 _remembered_plan = lru_cache(maxsize=256, typed=True)(checked_plan)
 
@@ -69,7 +69,7 @@ def _on_one_device(values: dict[str, Any]) -> dict[str, DeviceArray]:
     return arrays
 
 
-def _plan(*arguments: Any) -> Plan:
+def _plan(*arguments: Any) -> Conversion:
     try:
         hash(arguments)
     except TypeError:  # the checks will name the option

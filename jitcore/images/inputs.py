@@ -5,12 +5,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from jitcore.arrays import as_array
 from jitcore.cuda.device import is_device_array
 from jitcore.errors import InvalidType, InvalidValue
 from jitcore.formats import Array
 from jitcore.images.options import DTYPES, Numbers, Options, check_options, plan_for
-from jitcore.pixels import Plan
+from jitcore.support.arrays import as_array
+from jitcore.support.pixels import Conversion
 
 Sizes: TypeAlias = tuple[int, ...]
 Form: TypeAlias = tuple[Sizes, Sizes, np.dtype[Any]]  # the shape, strides and dtype of an array
@@ -105,7 +105,7 @@ def checked_plan(
     out_layout: Any,
     swap_rb: Any,
     dtype: Any,
-) -> Plan:
+) -> Conversion:
     """The plan for the arguments of `to_float`, given without any address."""
     if dtype is None and out is not None and out[2] in DTYPES:
         dtype = out[2]
@@ -117,7 +117,7 @@ def checked_plan(
 
 
 def check_out(
-    options: Options, plan: Plan, shape: Sizes, strides: Sizes, dtype: np.dtype[Any]
+    options: Options, plan: Conversion, shape: Sizes, strides: Sizes, dtype: np.dtype[Any]
 ) -> None:
     """Raise unless an array of this form can take the result of `plan`."""
     if dtype not in DTYPES:

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, TypeAlias
 import ml_dtypes
 import numpy as np
 
-from jitcore.arrays import as_array
 from jitcore.cuda.device import as_device_array, is_device_array
 from jitcore.cuda.memory import download
 from jitcore.errors import InvalidType, InvalidValue
-from jitcore.pixels import Normalization, Plan
+from jitcore.support.arrays import as_array
+from jitcore.support.pixels import Conversion, Normalization
 
 Numbers: TypeAlias = bytes | float | None
 _CHANNELS_LAST = {"NCHW": False, "NHWC": True, "CHW": False, "HWC": True}
@@ -106,7 +106,7 @@ def _float_type(dtype: Any) -> np.dtype[Any]:
 
 def plan_for(
     options: Options, shape: tuple[int, ...], strides: tuple[int, ...], frames: int | None = None
-) -> Plan:
+) -> Conversion:
     """The plan for an array of this shape and strides, or for a list of `frames` such arrays."""
     moves = options.channels_last != options.out_channels_last
     axes = list(zip(shape, strides, strict=True))
@@ -129,7 +129,7 @@ def plan_for(
     else:
         mean, std = mean * (channels // len(mean)), std * (channels // len(std))
     order = (2, 1, 0, 3)[:channels] if options.swap_rb else tuple(range(len(mean)))
-    return Plan(
+    return Conversion(
         shape=tuple(size for size, _ in axes),
         source_strides=tuple(stride for _, stride in axes),
         frames=frames,

@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import as_strided
 from jitcore.formats import Array
 from jitcore.images.inputs import Sizes
 from jitcore.images.options import Options, plan_for
-from jitcore.pixels import Plan
+from jitcore.support.pixels import Conversion
 
 MOST_WASTE = 4 / 3  # sending the alpha of `rgba[..., :3]` costs less than picking it out
 
@@ -20,7 +20,7 @@ class Parcel(NamedTuple):
     parts: list[Array]
     nbytes: int
     origin: int  # where in the buffer the result's first element comes from
-    plan: Plan  # with the buffer's strides, and no separate frames
+    plan: Conversion  # with the buffer's strides, and no separate frames
 
     def rows_within(self, nbytes: int) -> int:
         """How much of the result's first axis can be made from the buffer's first `nbytes`."""

@@ -14,7 +14,7 @@ from jitcore.images.link import link_for
 from jitcore.images.options import Numbers, check_options
 from jitcore.images.parcel import pack
 from jitcore.memory import device_empty
-from jitcore.pixels import Plan
+from jitcore.support.pixels import Conversion
 
 
 class Recipe(NamedTuple):
@@ -74,7 +74,7 @@ class DeviceSlot:
         self._buffer: DeviceArray = None
         self._arrived: streams.Event = None
         self._emptied: streams.Event = None
-        self._plan: Plan
+        self._plan: Conversion
         self._origin = 0
 
     def fill(self, images: Any) -> None:

@@ -14,9 +14,9 @@ import onnx
 import onnx_ir as ir
 
 from jitcore.errors import InvalidModel
-from jitcore.garbage import rare_collections
 from jitcore.io import fields, weights
 from jitcore.io.fields import read_properties, read_type, read_value_info, text
+from jitcore.support.garbage import rare_collections
 
 TensorReader = Callable[[onnx.TensorProto], ir.TensorProtocol]
 _Scope = ChainMap[str, ir.Value]

@@ -10,10 +10,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from jitcore.activity import busy
 from jitcore.errors import InvalidModel, InvalidValue, JitcoreError, UnsupportedOperation
 from jitcore.io import checkpoint_files as files
 from jitcore.io.sniff import PICKLE_REMEDY
+from jitcore.support.activity import busy
 
 _ADDRESS = re.compile(r"hf:[/\\]")  # pathlib drops the second slash
 _HUB_PAGE = re.compile(

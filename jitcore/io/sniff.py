@@ -2,7 +2,7 @@
 
 import codecs
 
-from jitcore.text import shortened
+from jitcore.support.text import shortened
 
 HEAD_BYTES = 1024
 

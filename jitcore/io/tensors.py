@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from jitcore.arrays import as_array
 from jitcore.errors import InvalidModel, InvalidType, InvalidValue
 from jitcore.io.safetensors_file import (
     METADATA_KEY,
@@ -21,6 +20,7 @@ from jitcore.io.safetensors_file import (
 )
 from jitcore.io.sources import StrPath, as_path
 from jitcore.quant import QuantizedTensor
+from jitcore.support.arrays import as_array
 
 FORMAT_VERSION = 1
 

@@ -10,11 +10,11 @@ import numpy as np
 import onnx_ir as ir
 
 from jitcore.compress.mappings import Stored
-from jitcore.garbage import rare_collections
 from jitcore.graph.nodes import graphs_in, is_op
 from jitcore.io.models import serialized_size
 from jitcore.passes import Model
 from jitcore.quant import QuantizedTensor
+from jitcore.support.garbage import rare_collections
 
 
 @dataclass(frozen=True)

@@ -25,12 +25,12 @@ from jitcore.io.tensors import save
 from jitcore.optimizer.advice import advice
 from jitcore.optimizer.blame import find_culprit
 from jitcore.optimizer.original import Original
-from jitcore.optimizer.report import Report, Result
 from jitcore.optimizer.schedule import Schedule, why_off
 from jitcore.optimizer.sources import GraphSource
-from jitcore.optimizer.tuning import tune
 from jitcore.passes import Pass
 from jitcore.passes.workspace import Progress, Workspace, no_progress
+from jitcore.report.data import Report, Result
+from jitcore.search.tuning import tune
 from jitcore.verify import Latency, ResultStuck, Samples, Verification, read_samples
 
 _MAX_REDOS = 4

@@ -6,16 +6,16 @@ from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any, Self
 
+from jitcore.checkpoints.job import optimize_checkpoint, why_not_on_checkpoints
 from jitcore.config import Config, choose
 from jitcore.errors import InvalidType, UnsupportedOperation
-from jitcore.optimizer.checkpoints import optimize_checkpoint, why_not_on_checkpoints
 from jitcore.optimizer.job import Job
-from jitcore.optimizer.report import Result
 from jitcore.optimizer.schedule import why_off
 from jitcore.optimizer.sources import GraphSource, Source, open_source
 from jitcore.passes import Pass, registered_passes
 from jitcore.passes.registry import checked
 from jitcore.passes.workspace import Progress
+from jitcore.report.data import Result
 
 
 class Pipeline:

@@ -10,7 +10,6 @@ from onnx import ModelProto
 
 from jitcore.config import Config
 from jitcore.errors import InvalidType, UnsupportedOperation
-from jitcore.garbage import rare_collections
 from jitcore.graph.editor import Editor
 from jitcore.graph.interface import declare_output_shapes, drop_stale_annotations, fix_input_shapes
 from jitcore.graph.operators import NEWEST_OPSET
@@ -18,11 +17,12 @@ from jitcore.graph.opsets import obstacle, raise_opset, runtime_gap
 from jitcore.io.models import copy_model
 from jitcore.memory import default_pool
 from jitcore.optimizer.census import take_census
-from jitcore.optimizer.report import PassReport
 from jitcore.optimizer.sources import as_tensors
 from jitcore.passes import Model, Pass
 from jitcore.passes.builtin import BuiltinPass, GraphPass
 from jitcore.passes.workspace import Workspace
+from jitcore.report.data import PassReport
+from jitcore.support.garbage import rare_collections
 
 # Real models settle in three or four rounds. Every round leaves a valid model.
 _MAX_ROUNDS = 16

@@ -10,7 +10,6 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from jitcore.arrays import as_array
 from jitcore.errors import InvalidType
 from jitcore.graph.interface import check_nodes
 from jitcore.io import hub
@@ -19,6 +18,7 @@ from jitcore.io.models import copy_model, file_size, from_proto, read_model, ser
 from jitcore.io.reading import data_locations
 from jitcore.io.sources import as_path
 from jitcore.quant import QuantizedTensor
+from jitcore.support.arrays import as_array
 
 
 @dataclass(frozen=True)

@@ -13,12 +13,13 @@ import jitcore
 from jitcore.config import Config
 from jitcore.graph.stored import stored_tensors
 from jitcore.io.hub import is_hub_address
-from jitcore.optimizer import Report, Result, summary
-from jitcore.optimizer.next_steps import next_steps
 from jitcore.page import graph, search, tensors
 from jitcore.page.markup import Child, Html, folded, name, section, tag, with_flags
 from jitcore.page.plots import bars
-from jitcore.text import human_bytes, size_ratio
+from jitcore.report import summary
+from jitcore.report.data import Report, Result
+from jitcore.report.next_steps import next_steps
+from jitcore.support.text import human_bytes, size_ratio
 
 _MOST_NOTES = 6
 _HEAD = Html(

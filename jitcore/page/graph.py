@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
-from jitcore.optimizer import Report
-from jitcore.optimizer.summary import PASS_COLUMNS, pass_cells
 from jitcore.page.markup import Child, Html, folded, name, section, table, tag
 from jitcore.page.plots import bar_rows, bars, legend, measured
+from jitcore.report.data import Report
+from jitcore.report.summary import PASS_COLUMNS, pass_cells
 
 _MOST_OPERATORS, _MOST_OUTPUTS = 14, 6
 _OUTPUT_FIGURES = {

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
-from jitcore.text import printable, shortened
+from jitcore.support.text import printable, shortened
 
 _FITS_A_LINE, _LONGEST_NAME = 44, 120
 _FLAG = re.compile(r"(?<!\S)(--[a-z-]+(?: (?:[A-Z]{2,}|u?int\d|\d[\d.e-]*\d%?|\d%?)(?!\w))?)")

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from jitcore.optimizer import Report
-from jitcore.optimizer.summary import metric_name
 from jitcore.page.markup import Html, folded, section, table, tag
 from jitcore.page.plots import across, bytes_label, down, fitting_axis, legend, linear_axis, plot
-from jitcore.text import human_bytes
+from jitcore.report.data import Report
+from jitcore.report.summary import metric_name
+from jitcore.support.text import human_bytes
 from jitcore.verify.interface import counted
 
 _MARGIN = 0.15  # around the points and above the budget, for labels

@@ -16,7 +16,7 @@ from jitcore.page.plots import (
     plot,
     skyline,
 )
-from jitcore.text import human_bytes
+from jitcore.support.text import human_bytes
 from jitcore.verify.interface import bracketed, counted
 
 _LARGEST, _WORST = 8, 4

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from jitcore.arrays import as_array
 from jitcore.errors import InvalidType, InvalidValue
 from jitcore.formats import FORMATS, Array, Format, Layout, layout_of, scaling
 from jitcore.formats.table import SCALE_TYPES
+from jitcore.support.arrays import as_array
 
 _SCAN_ELEMENTS = 1 << 16
 

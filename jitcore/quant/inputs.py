@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from jitcore.arrays import as_array
 from jitcore.errors import InvalidType
 from jitcore.formats import FLOAT_TYPES, Array
+from jitcore.support.arrays import as_array
 
 _CACHE_LINE, _STRIP_COLUMNS, _STRIP_THRESHOLD = 64, 32, 1 << 15
 

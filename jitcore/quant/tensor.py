@@ -6,7 +6,6 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from jitcore.arrays import as_array
 from jitcore.cuda.device import as_device_array, is_device_array, on_device_of
 from jitcore.errors import InvalidType, InvalidValue
 from jitcore.formats import FORMATS, Array, Format, pack, unpack
@@ -21,6 +20,7 @@ from jitcore.quant.checks import (
     check_tensor_scale,
     default_blocks,
 )
+from jitcore.support.arrays import as_array
 
 
 class QuantizedTensor:

@@ -9,8 +9,8 @@ import onnx
 import pytest
 
 from jitcore.verify import latency
+from tests.checkpoints.builders import llama
 from tests.cli.kit import jitcore, layers, renamed
-from tests.optimizer.checkpoints.builders import llama
 from tests.traps.kit import build, f32, rand
 
 SAME = "(float[N,4] x) => (float[N,4] y) { y = Identity(x) }"

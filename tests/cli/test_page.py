@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from jitcore import Config, Result, optimize
 from jitcore.page import report_page
 from jitcore.page.plots import fitting_axis, linear_axis
+from tests.checkpoints.builders import llama
 from tests.cli.kit import jitcore, layers, renamed
-from tests.optimizer.checkpoints.builders import llama
 from tests.traps.kit import rand
 
 

@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
-from jitcore.activity import busy
 from jitcore.cli.progress import progress_bar
+from jitcore.support.activity import busy
 
 ERASE_LINE, SHOW_CURSOR = "\x1b[2K", "\x1b[?25h"
 

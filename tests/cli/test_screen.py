@@ -10,9 +10,9 @@ import onnx
 import pytest
 
 from jitcore.cli.screen import show_on_one_screen
-from jitcore.optimizer.summary import grouped
+from jitcore.report.summary import grouped
+from tests.checkpoints.builders import llama
 from tests.cli.kit import jitcore, layers
-from tests.optimizer.checkpoints.builders import llama
 from tests.traps.kit import rand
 
 

@@ -17,8 +17,8 @@ import onnx
 import pytest
 import safetensors.numpy
 
+from tests.checkpoints.builders import llama
 from tests.docs.pages import PAGES, ROOT, blocks
-from tests.optimizer.checkpoints.builders import llama
 from tests.traps.kit import build, rand
 
 GPU_PAGE = "docs/gpu.md"

@@ -18,9 +18,9 @@ from jitcore.errors import WriteError
 from jitcore.io import leftovers, spill
 from jitcore.io.atomic import staging_folder, write_atomically
 from jitcore.io.models import read_model, to_proto
+from tests.checkpoints.builders import contents, llama
 from tests.faults import kit
 from tests.io.builders import names_in
-from tests.optimizer.checkpoints.builders import contents, llama
 from tests.traps.kit import build
 from tests.verify.models import rand
 

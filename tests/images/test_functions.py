@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from jitcore import JitcoreError, default_pool, to_float
-from jitcore.arrays import _capsule_pointer
+from jitcore.support.arrays import _capsule_pointer
 from tests.images.cases import IMAGENET, assert_same_bits, pixels, reference
 
 TO_PLANES = {"layout": "NHWC", "out_layout": "NCHW"}

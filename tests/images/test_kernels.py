@@ -10,7 +10,7 @@ import pytest
 
 from jitcore import to_float
 from jitcore.cpu.images.tables import Table
-from jitcore.pixels import Normalization
+from jitcore.support.pixels import Normalization
 from tests.cpu.test_native import finish, start
 from tests.images.cases import IMAGENET, assert_same_bits, pixels, reference
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jitcore
-from jitcore.optimizer.checkpoints.architectures import ARCHITECTURES, UNPACKED_ON_LOADING
+from jitcore.checkpoints.architectures import ARCHITECTURES, UNPACKED_ON_LOADING
 
 pytestmark = pytest.mark.models
 

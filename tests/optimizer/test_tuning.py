@@ -7,7 +7,7 @@ import jitcore
 from jitcore import Config, runtime
 from jitcore.compress import calibration, gptq
 from jitcore.compress.scheme import Scheme
-from jitcore.optimizer.budget import Option, Step, cheapest_first, longest_fit
+from jitcore.search.budget import Option, Step, cheapest_first, longest_fit
 from tests.compress.test_graphs import as_loaded
 from tests.graphs import ops, relative_error
 from tests.passes.rules.cases import graph
@@ -225,6 +225,6 @@ def test_with_samples_int4_spares_tiny_and_tied_tensors():
 
 def test_a_layer_stays_in_float_only_if_that_lowers_the_real_error(monkeypatch):
     wrongly_blamed = {"first": 0.0, "last": 0.0, "faint": 1.0}
-    monkeypatch.setattr("jitcore.optimizer.tuning.input_harms", lambda *_: wrongly_blamed)
+    monkeypatch.setattr("jitcore.search.tuning.input_harms", lambda *_: wrongly_blamed)
     result = jitcore.optimize(perceptron(), config=Config(activations="dynamic"), data=samples(32))
     assert ops(result.model).count("MatMulInteger") == 3

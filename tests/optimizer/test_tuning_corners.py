@@ -5,7 +5,7 @@ from onnx import helper, numpy_helper
 
 import jitcore
 from jitcore import Config
-from jitcore.optimizer import tuning
+from jitcore.search import tuning
 from tests.optimizer.test_tuning import convnet, error_in_use, perceptron, samples
 from tests.passes.rules.cases import graph
 from tests.traps.kit import rand

@@ -5,9 +5,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from jitcore.arrays import _capsule_pointer
 from jitcore.errors import InvalidType, InvalidValue
 from jitcore.quant import QuantizedTensor, dequantize, quantize
+from jitcore.support.arrays import _capsule_pointer
 from tests.quant.cases import as_if_large, assert_same_bits, assert_same_tensor
 
 X = np.random.default_rng(0).standard_normal((4, 6)).astype(np.float32)

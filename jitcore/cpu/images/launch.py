@@ -17,13 +17,13 @@ from jitcore.cpu.images.tables import table_of
 from jitcore.cpu.launch import address_of, share, threads_for
 from jitcore.cpu.native import kernel
 from jitcore.formats import FLOAT_TYPES, Array
-from jitcore.pixels import Plan
+from jitcore.support.pixels import Conversion
 
 
 class Converter:
     """A plan made ready to run, any number of times and from any thread."""
 
-    def __init__(self, plan: Plan, target_strides: tuple[int, ...]) -> None:
+    def __init__(self, plan: Conversion, target_strides: tuple[int, ...]) -> None:
         self.plan, self._size = plan, math.prod(plan.shape)
         if not self._size:
             return

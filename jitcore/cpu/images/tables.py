@@ -10,7 +10,7 @@ from jitcore.cpu.images.records import COEFFICIENTS, Run
 from jitcore.cpu.launch import address_of
 from jitcore.cpu.native import kernel
 from jitcore.formats import Array
-from jitcore.pixels import Normalization
+from jitcore.support.pixels import Normalization
 
 _LANES = 16
 

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from jitcore.checkpoints.layouts import Layout, nbytes
 from jitcore.compress.scheme import KEPT_FLOAT, Scheme, TensorReport, unfit_by_config
 from jitcore.compress.weights import NotAWeight
 from jitcore.config import Config
@@ -9,7 +10,6 @@ from jitcore.formats import FLOAT_TYPES
 from jitcore.io.checkpoints import Shard
 from jitcore.io.safetensors_file import Spec
 from jitcore.io.tensors import Parts
-from jitcore.optimizer.checkpoints.layouts import Layout, nbytes
 
 
 class Plan(NamedTuple):

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import jitcore
-from jitcore.optimizer.checkpoints.packed import _narrowed_scales
-from tests.optimizer.checkpoints.builders import compress, llama, rand
+from jitcore.checkpoints.packed import _narrowed_scales
+from tests.checkpoints.builders import compress, llama, rand
 
 ODD = "model.layers.0.mlp.down_proj.weight"
 

@@ -13,6 +13,8 @@ from typing import IO
 
 import numpy as np
 
+from jitcore.checkpoints.layouts import Layout, has_independent_rows
+from jitcore.checkpoints.planning import Plan
 from jitcore.compress.scheme import TensorReport, unfit_by_narrowing, unfit_by_range, value_range
 from jitcore.cpu.launch import ELEMENTS_PER_THREAD
 from jitcore.cpu.measuring import sums_of_squares
@@ -22,8 +24,6 @@ from jitcore.formats import Array
 from jitcore.io.atomic import write_all
 from jitcore.io.safetensors_file import SafetensorsFile, bytes_of, lay_out
 from jitcore.io.writeback import Writeback
-from jitcore.optimizer.checkpoints.layouts import Layout, has_independent_rows
-from jitcore.optimizer.checkpoints.planning import Plan
 
 _PIECE_ELEMENTS = 2 * ELEMENTS_PER_THREAD - 1  # the most that a kernel does on one thread
 _PIECE_BYTES = 2 << 20

@@ -6,9 +6,9 @@ from concurrent.futures import Executor, Future, as_completed, wait
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from jitcore.checkpoints.tasks import Receipt, ShardTask
 from jitcore.errors import InvalidValue, JitcoreError, UnsupportedOperation
 from jitcore.io.atomic import reporting
-from jitcore.optimizer.checkpoints.tasks import Receipt, ShardTask
 
 _CONNECT_SECONDS = 5
 

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 import jitcore
+from jitcore.checkpoints import tasks
 from jitcore.io import folders
-from jitcore.optimizer.checkpoints import tasks
-from tests.optimizer.checkpoints.builders import compress, contents, llama, shard_name
+from tests.checkpoints.builders import compress, contents, llama, shard_name
 
 IN, OUT = Path("in"), Path("out")
 

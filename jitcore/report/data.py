@@ -63,7 +63,7 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the report as plain JSON values: what `--report FILE.json` holds."""
-        from jitcore.optimizer.next_steps import next_steps  # it imports this module
+        from jitcore.report.next_steps import next_steps  # it imports this module
 
         return {
             **{item.name: getattr(self, item.name) for item in fields(self)},
@@ -84,7 +84,7 @@ class Report:
         }
 
     def __str__(self) -> str:
-        from jitcore.optimizer.summary import as_text  # it imports this module
+        from jitcore.report.summary import as_text  # it imports this module
 
         return as_text(self)
 

@@ -9,9 +9,9 @@ import pytest
 import safetensors.numpy
 
 import jitcore
+from jitcore.checkpoints import streaming
 from jitcore.config import WEIGHT_FORMATS
-from jitcore.optimizer.checkpoints import streaming
-from tests.optimizer.checkpoints.builders import compress, rand
+from tests.checkpoints.builders import compress, rand
 
 QUICK = ("int8", "int4", "float16")
 

@@ -12,6 +12,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import jitcore
+from jitcore.checkpoints.layouts import Layout
+from jitcore.checkpoints.planning import plan_shard
+from jitcore.checkpoints.streaming import compress_shard
 from jitcore.compress import TensorReport
 from jitcore.config import Config
 from jitcore.errors import InvalidModel, UnsupportedOperation
@@ -19,9 +22,6 @@ from jitcore.io.atomic import reporting
 from jitcore.io.checkpoints import Shard, stamp_of
 from jitcore.io.folders import read_record, write_record
 from jitcore.io.safetensors_file import SafetensorsFile
-from jitcore.optimizer.checkpoints.layouts import Layout
-from jitcore.optimizer.checkpoints.planning import plan_shard
-from jitcore.optimizer.checkpoints.streaming import compress_shard
 
 
 class Receipt(NamedTuple):

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from statistics import median
 
 from jitcore.compress import TensorReport
-from jitcore.optimizer.report import Report
-from jitcore.text import human_bytes
+from jitcore.report.data import Report
+from jitcore.support.text import human_bytes
 from jitcore.verify.scores import names_scores
 
 LARGE_ERROR = 0.1

@@ -31,10 +31,10 @@ from jitcore.graph.opsets import obstacle
 from jitcore.io.atomic import reporting, staging_folder
 from jitcore.io.models import copy_model, serialized_size
 from jitcore.io.spill import scratch_folder
-from jitcore.optimizer.budget import Option, Step, cheapest_first, longest_fit
-from jitcore.optimizer.sensitivity import input_harms, weight_harms
 from jitcore.passes.workspace import Trial, Tuning, Workspace
 from jitcore.runtime import Fault, RunError, Session, TimedOut
+from jitcore.search.budget import Option, Step, cheapest_first, longest_fit
+from jitcore.search.sensitivity import input_harms, weight_harms
 from jitcore.verify import Metric, Samples, error_between
 
 Choices = Mapping[str, Scheme | None]

@@ -5,9 +5,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from statistics import median
 
-from jitcore.optimizer.next_steps import judges_scores, next_steps
-from jitcore.optimizer.report import PassReport, Report
-from jitcore.text import change_in_size, columns, human_bytes, printable, shortened
+from jitcore.report.data import PassReport, Report
+from jitcore.report.next_steps import judges_scores, next_steps
+from jitcore.support.text import change_in_size, columns, human_bytes, printable, shortened
 from jitcore.verify import Latency, Verification
 
 Line = tuple[str, str]

@@ -14,9 +14,9 @@ import pytest
 from typer.testing import CliRunner
 
 import jitcore
+from jitcore.checkpoints import streaming, workers
 from jitcore.cli.app import app
-from jitcore.optimizer.checkpoints import streaming, workers
-from tests.optimizer.checkpoints.builders import compress, contents, llama, rand
+from tests.checkpoints.builders import compress, contents, llama, rand
 
 
 @pytest.fixture

@@ -8,23 +8,23 @@ from concurrent.futures import Executor
 from contextlib import ExitStack
 from pathlib import Path
 
+from jitcore.checkpoints import packed
+from jitcore.checkpoints.architectures import BARE_FILE_REMEDY, architecture_of
+from jitcore.checkpoints.layouts import Layout, SavedLayout
+from jitcore.checkpoints.planning import plan_shard
+from jitcore.checkpoints.writing import Writing, Written
 from jitcore.compress import TensorReport
 from jitcore.config import Config
 from jitcore.errors import InvalidValue, UnsupportedOperation
 from jitcore.io.checkpoints import Checkpoint, is_folder, open_checkpoint
 from jitcore.io.folders import output_folder
 from jitcore.io.sources import as_path
-from jitcore.optimizer.checkpoints import packed
-from jitcore.optimizer.checkpoints.architectures import BARE_FILE_REMEDY, architecture_of
-from jitcore.optimizer.checkpoints.layouts import Layout, SavedLayout
-from jitcore.optimizer.checkpoints.planning import plan_shard
-from jitcore.optimizer.checkpoints.writing import Writing, Written
 from jitcore.optimizer.job import Job
-from jitcore.optimizer.report import PassReport, Report, Result
 from jitcore.optimizer.schedule import why_off
 from jitcore.passes import Pass
 from jitcore.passes.builtin import WEIGHT_COMPRESSION, GraphPass, WeightCompression
 from jitcore.passes.workspace import no_progress
+from jitcore.report.data import PassReport, Report, Result
 from jitcore.verify import Verification
 
 _NOT_RUN = Verification.skipped(

@@ -8,6 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from jitcore.checkpoints.layouts import Layout
+from jitcore.checkpoints.packed import PackedLayout, finished_config
+from jitcore.checkpoints.tasks import Receipt, ShardTask
+from jitcore.checkpoints.workers import beacon_in, run_tasks
 from jitcore.compress import TensorReport
 from jitcore.config import Config
 from jitcore.io import atomic
@@ -15,10 +19,6 @@ from jitcore.io import checkpoint_files as files
 from jitcore.io.checkpoints import Checkpoint
 from jitcore.io.folders import OutputFolder
 from jitcore.io.sources import SourceFile
-from jitcore.optimizer.checkpoints.layouts import Layout
-from jitcore.optimizer.checkpoints.packed import PackedLayout, finished_config
-from jitcore.optimizer.checkpoints.tasks import Receipt, ShardTask
-from jitcore.optimizer.checkpoints.workers import beacon_in, run_tasks
 
 _COPY_BYTES = 4 << 20
 

@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 import jitcore
 from jitcore.cli.app import app
 from jitcore.io.checkpoint_files import INDEX
-from tests.optimizer.checkpoints.builders import compress, contents, llama, rand, shard_name
+from tests.checkpoints.builders import compress, contents, llama, rand, shard_name
 from tests.optimizer.test_pipeline import network
 
 

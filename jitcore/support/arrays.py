@@ -5,9 +5,9 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import NDArray
 
 from jitcore.errors import InvalidType
-from jitcore.formats import Array
 
 _DLPACK_TYPE_OFFSET = 20  # in a DLTensor, after the data pointer, the device and the rank
 _DLPACK_UINT, _DLPACK_BFLOAT = 1, 4
@@ -20,7 +20,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
-def as_array(value: Any, name: str) -> Array:
+def as_array(value: Any, name: str) -> NDArray[Any]:
     """`value` as an array in this machine's byte order."""
     try:
         foreign = not isinstance(value, np.ndarray) and hasattr(value, "__dlpack__")
@@ -33,7 +33,7 @@ def as_array(value: Any, name: str) -> Array:
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
-def _from_dlpack(value: Any) -> Array:
+def _from_dlpack(value: Any) -> NDArray[Any]:
     try:
         return np.from_dlpack(value)
     except (BufferError, RuntimeError):
@@ -41,7 +41,7 @@ def _from_dlpack(value: Any) -> Array:
         integers = np.from_dlpack(relabelled)
         if not relabelled.is_bfloat16:
             raise
-        array: Array = integers.view(ml_dtypes.bfloat16)
+        array: NDArray[Any] = integers.view(ml_dtypes.bfloat16)
         return array
 
 

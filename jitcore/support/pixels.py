@@ -17,7 +17,7 @@ class Normalization(NamedTuple):
     std: tuple[float, ...]
 
 
-class Plan(NamedTuple):
+class Conversion(NamedTuple):
     """Where each element of the result comes from, and what is done to it. It holds no data."""
 
     shape: tuple[int, ...]  # of the result

@@ -6,6 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from jitcore.checkpoints.architectures import (
+    BARE_FILE_REMEDY,
+    Architecture,
+    is_expert,
+    why_not_linear,
+)
+from jitcore.checkpoints.layouts import Encoded, Keys, nbytes
 from jitcore.compress.scheme import NO_SMALLER, Scheme, TensorReport
 from jitcore.compress.weights import NotAWeight
 from jitcore.config import Config
@@ -13,13 +20,6 @@ from jitcore.errors import UnsupportedOperation
 from jitcore.formats import FLOAT_TYPES, FORMATS, Array, pack
 from jitcore.io.safetensors_file import Spec
 from jitcore.io.tensors import Parts
-from jitcore.optimizer.checkpoints.architectures import (
-    BARE_FILE_REMEDY,
-    Architecture,
-    is_expert,
-    why_not_linear,
-)
-from jitcore.optimizer.checkpoints.layouts import Encoded, Keys, nbytes
 from jitcore.quant import QuantizedTensor, dequantize, quantize
 
 _FORMAT = "pack-quantized"

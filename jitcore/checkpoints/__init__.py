@@ -1,0 +1,1 @@
+"""Compressing a safetensors checkpoint, tensor by tensor."""

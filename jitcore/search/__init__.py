@@ -1,0 +1,1 @@
+"""Choosing how each weight is stored, by running compressed models on samples."""

@@ -1,0 +1,1 @@
+"""Small helpers that both the models half and the arrays half use."""
