@@ -4,9 +4,18 @@ Every worker process imports this package, so onnx and the rest of jitcore are i
 """
 
 from jitcore.runtime.abilities import max_opset, providers, runs, version
-from jitcore.runtime.library import INSTALL_REMEDY, OUT_OF_MEMORY, Fault, Killed, RunError, TimedOut
+from jitcore.runtime.library import (
+    INSTALL_REMEDY,
+    OUT_OF_MEMORY,
+    Fault,
+    Killed,
+    NotEnoughMemory,
+    RunError,
+    TimedOut,
+)
 from jitcore.runtime.limits import Limits, chosen_seconds
 from jitcore.runtime.local import LocalSession
+from jitcore.runtime.provider import Runtime
 from jitcore.runtime.session import Session
 from jitcore.runtime.workers import start_early, stop_idle_workers
 
@@ -17,7 +26,9 @@ __all__ = [
     "Killed",
     "Limits",
     "LocalSession",
+    "NotEnoughMemory",
     "RunError",
+    "Runtime",
     "Session",
     "TimedOut",
     "chosen_seconds",

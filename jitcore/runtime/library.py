@@ -19,6 +19,13 @@ class RunError(JitcoreError):
     """onnxruntime is missing, or could not load or run a model."""
 
 
+class NotEnoughMemory(RunError):
+    """Loading or running a model needs more memory than there is."""
+
+    def __init__(self, message: str = "not enough memory") -> None:
+        super().__init__(message)
+
+
 class Fault(RunError):
     """onnxruntime did not come back: its process crashed, was killed, or ran out of time."""
 
@@ -42,16 +49,18 @@ def onnxruntime() -> Any:
     except ModuleNotFoundError as error:
         raise RunError("onnxruntime is not installed") from error
     except (ImportError, OSError) as error:
-        raise RunError(f"onnxruntime cannot be imported: {cause_of(error)}") from error
+        raise RunError(f"onnxruntime cannot be imported: {as_run_error(error)}") from error
     return onnxruntime
 
 
-def cause_of(error: Exception) -> str:
+def as_run_error(error: Exception) -> RunError:
     """Reduce an error to one line, without onnxruntime's status codes and C++ signatures."""
+    if isinstance(error, RunError):
+        return error
     text = " ".join(str(error).split())
     if isinstance(error, MemoryError) or "bad_alloc" in text or "Failed to allocate" in text:
-        return OUT_OF_MEMORY
+        return NotEnoughMemory()
     for noise in (_STATUS_PREFIX, _SOURCE_PLACE, _TEMPLATE_ARGUMENTS):
         text = noise.sub("", text)
     text = text.strip() or type(error).__name__
-    return text if len(text) <= _LONGEST_CAUSE else text[: _LONGEST_CAUSE - 3] + "..."
+    return RunError(text if len(text) <= _LONGEST_CAUSE else text[: _LONGEST_CAUSE - 3] + "...")

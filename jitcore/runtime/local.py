@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jitcore.runtime.library import RunError, cause_of, onnxruntime
+from jitcore.runtime.library import RunError, as_run_error, onnxruntime
 
 _FATAL_ONLY = 4
 
@@ -28,11 +28,14 @@ class LocalSession:
         self,
         model: bytes | Path,
         *,
+        provider: str = "CPUExecutionProvider",
         optimize: bool = True,
         threads: int | None = None,
         weights: Mapping[str, np.ndarray] | None = None,
     ) -> None:
         ort = onnxruntime()
+        if provider not in (available := ort.get_available_providers()):
+            raise RunError(f"onnxruntime has no {provider}; it has {', '.join(available)}")
         options = ort.SessionOptions()
         options.log_severity_level = _FATAL_ONLY
         options.intra_op_num_threads = threads or _default_threads()
@@ -53,12 +56,13 @@ class LocalSession:
             for name, value in self._weights.items():
                 options.add_initializer(name, value)
             # The fallback would retry on the same provider, and prints to stdout.
-            self._session = ort.InferenceSession(
-                source, options, ["CPUExecutionProvider"], enable_fallback=False
-            )
+            self._session = ort.InferenceSession(source, options, [provider], enable_fallback=False)
             outputs = self._session.get_outputs()
         except Exception as error:  # onnxruntime's errors share no narrower base
-            raise RunError(cause_of(error)) from error
+            raise as_run_error(error) from error
+        # Where a provider's libraries or its device are missing, onnxruntime just uses the CPU.
+        if provider not in self._session.get_providers():
+            raise RunError(f"onnxruntime could not start its {provider}")
         self._run_options = ort.RunOptions()
         self._run_options.log_severity_level = _FATAL_ONLY
         self._names = [output.name for output in outputs]
@@ -75,7 +79,7 @@ class LocalSession:
             start = time.perf_counter()
             return self._run(given), time.perf_counter() - start
         except Exception as error:
-            raise RunError(cause_of(error)) from error
+            raise as_run_error(error) from error
 
     def _run(self, feed: dict[str, Any]) -> dict[str, Any]:
         results: dict[str, Any] = {}

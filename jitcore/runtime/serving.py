@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from jitcore.runtime import messages
-from jitcore.runtime.library import RunError, cause_of, onnxruntime
+from jitcore.runtime.library import as_run_error, onnxruntime
 from jitcore.runtime.local import LocalSession
 
 NO_MEMORY_STATUS = 12
@@ -91,8 +91,7 @@ class _Server:
         try:
             reply = messages.pack((None, getattr(self, name)(*arguments)))
         except Exception as error:
-            cause = str(error) if isinstance(error, RunError) else cause_of(error)
-            reply = messages.pack((cause, None))
+            reply = messages.pack((as_run_error(error), None))
         messages.send(outgoing, reply)
 
     def claim(self, cores: set[int] | None) -> None:

@@ -4,7 +4,7 @@ import threading
 import weakref
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -30,6 +30,8 @@ class Session:
         self,
         model: bytes | Path,
         *,
+        provider: str = "CPUExecutionProvider",
+        in_process: bool = False,
         optimize: bool = True,
         threads: int | None = None,
         weights: Mapping[str, np.ndarray] | None = None,
@@ -40,15 +42,22 @@ class Session:
         """What the last run took inside onnxruntime, without the way there and back."""
         self._model = model if isinstance(model, bytes) else Path(model).absolute()
         self._options: dict[str, Any] = {
+            "provider": provider,
             "optimize": optimize,
             "threads": threads,
             "weights": dict(weights or {}),
         }
-        self._limits = limits
+        self._limits, self._in_process = limits, in_process
         self._lock = threading.Lock()
         self._host: Worker | LocalSession | None = None
         self._release: Callable[[], object] = lambda: None
         self._load()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         """Return every output by name: an array, a list, a dict, or None for an empty optional."""
@@ -68,7 +77,7 @@ class Session:
 
     def _load(self) -> Worker | LocalSession:
         self.close()
-        if (worker := claim_worker()) is None:
+        if self._in_process or (worker := claim_worker()) is None:
             if self._limits.memory_bytes is not None:
                 raise RunError("no process can be started for onnxruntime")
             self._host = LocalSession(self._model, **self._options)

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import IO, Any, cast
 
 from jitcore.runtime import messages
-from jitcore.runtime.library import OUT_OF_MEMORY, Fault, Killed, RunError, TimedOut
+from jitcore.runtime.library import Fault, Killed, NotEnoughMemory, RunError, TimedOut
 from jitcore.runtime.serving import NO_MEMORY_STATUS
 
 _START_SECONDS = 120
@@ -114,7 +114,7 @@ class Worker:
         try:
             message = messages.pack(request)
         except MemoryError as error:
-            raise RunError(OUT_OF_MEMORY) from error
+            raise NotEnoughMemory from error
         except Exception as error:  # whatever an object's own pickling raises
             raise RunError(f"an input is nothing that a model can take: {error}") from error
         try:
@@ -123,7 +123,7 @@ class Worker:
                 limit = extended() if extended else seconds
                 if not self._answers_in(limit - seconds):
                     raise TimedOut(f"onnxruntime did not finish in {limit:.4g} s")
-            cause, value = messages.receive(self._replies)
+            failure, value = messages.receive(self._replies)
         except (EOFError, OSError):
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(1)  # its pipes close just before its status is there
@@ -131,12 +131,12 @@ class Worker:
             raise _death(self._process.returncode) from None
         except MemoryError as error:
             self.stop()
-            raise RunError(OUT_OF_MEMORY) from error
+            raise NotEnoughMemory from error
         except BaseException:  # Ctrl-C too: half a message may be left in a pipe
             self.stop()
             raise
-        if cause is not None:
-            raise RunError(cause)
+        if failure is not None:
+            raise failure
         return value
 
     def _answers_in(self, seconds: float) -> bool:
@@ -227,7 +227,7 @@ def _has_data_on_windows(pipe: IO[bytes], seconds: float) -> bool:
 
 def _death(status: int) -> RunError:
     if status == NO_MEMORY_STATUS:
-        return RunError(OUT_OF_MEMORY)
+        return NotEnoughMemory()
     if sys.platform != "win32" and status == -signal.SIGKILL:
         return Killed("onnxruntime was killed, most likely for lack of memory")
     with suppress(ValueError):
