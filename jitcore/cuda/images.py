@@ -7,8 +7,8 @@ from math import prod
 from typing import Any, NamedTuple
 
 from jitcore.cuda.device import DeviceArray
-from jitcore.cuda.launcher import THREADS, WARP, WIDEST, Kernel, blocks_for, kernel, typed
-from jitcore.cuda.strided import MOST_AXES, Axis, Walk, in_target_order, padded, split
+from jitcore.cuda.launcher import THREADS, WARP, WIDEST, DeviceKernel, blocks_for, kernel, typed
+from jitcore.cuda.strided import MOST_AXES, LoopNest, StridedAxis, in_target_order, padded, split
 from jitcore.support.pixels import Conversion
 
 MOST_FRAMES = MOST_CHANNELS = 64  # in a launch: `Frames` and `Channels` of pixels.cuh
@@ -43,7 +43,7 @@ class Channels(NamedTuple):
 class Launch(NamedTuple):
     """All of a launch that depends on no address."""
 
-    kernel: Kernel
+    kernel: DeviceKernel
     source_offset: int
     target_offset: int
     items: int  # of work in a frame
@@ -51,7 +51,7 @@ class Launch(NamedTuple):
     arguments: tuple[Any, ...]  # those after `frames`
 
 
-def variants() -> list[Kernel]:
+def variants() -> list[DeviceKernel]:
     """Every kernel that this module launches."""
     found = []
     for dtype in ("float32", "float16", "bfloat16"):
@@ -103,54 +103,57 @@ def launches(
     plan: Conversion, target_strides: tuple[int, ...], aligned: bool
 ) -> tuple[Launch, ...]:
     """What converts one frame into a target with these strides and, if `aligned`, a fit address."""
-    walk, channels = _set_channels_aside(plan, target_strides)
+    loops, channels = _set_channels_aside(plan, target_strides)
     aligned = aligned and not any(stride % plan.dtype.itemsize for stride in target_strides)
-    by_rows = aligned and _has_rows(walk, channels, plan.dtype.itemsize)
-    return tuple((_by_rows if by_rows else _by_elements)(walk, channels, plan))
+    by_rows = aligned and _has_rows(loops, channels, plan.dtype.itemsize)
+    return tuple((_by_rows if by_rows else _by_elements)(loops, channels, plan))
 
 
-def _set_channels_aside(plan: Conversion, target_strides: tuple[int, ...]) -> tuple[Walk, Channels]:
+def _set_channels_aside(
+    plan: Conversion, target_strides: tuple[int, ...]
+) -> tuple[LoopNest, Channels]:
     """A frame's channels, and its other axes."""
     axes = [
-        Axis(*sides) for sides in zip(plan.shape, plan.source_strides, target_strides, strict=True)
+        StridedAxis(*sides)
+        for sides in zip(plan.shape, plan.source_strides, target_strides, strict=True)
     ]
     if plan.frames is not None:
-        axes[0] = Axis(1, 0, 0)
+        axes[0] = StridedAxis(1, 0, 0)
     divisor, mean, std = plan.normalization
     if plan.channel_axis is not None:
         axis, order = axes.pop(plan.channel_axis), plan.order
-        walk = in_target_order(axes)
+        loops = in_target_order(axes)
     else:
-        walk = in_target_order(axes)
-        axis, rest = _interleaved_axis(walk.axes)
-        walk, order = walk._replace(axes=in_target_order(rest).axes), tuple(range(axis.size))
+        loops = in_target_order(axes)
+        axis, rest = _interleaved_axis(loops.axes)
+        loops, order = loops._replace(axes=in_target_order(rest).axes), tuple(range(axis.size))
     if len(mean) == 1:
         mean, std = mean * axis.size, std * axis.size
     items = tuple(map(Channel, [index * axis.source for index in order], mean, std))
-    return walk, Channels(items, axis.target, divisor)
+    return loops, Channels(items, axis.target, divisor)
 
 
-def _interleaved_axis(axes: tuple[Axis, ...]) -> tuple[Axis, tuple[Axis, ...]]:
+def _interleaved_axis(axes: tuple[StridedAxis, ...]) -> tuple[StridedAxis, tuple[StridedAxis, ...]]:
     """Where channels are treated alike, the axis that is best moved as channels, and the others."""
     for index, axis in enumerate(axes if len(axes) > 1 else ()):
         within_a_pixel = index == 0 or 0 < abs(axis.source) < abs(axes[0].source)
         if axis.size <= ROW_CHANNELS and within_a_pixel:
             return axis, axes[:index] + axes[index + 1 :]
-    return Axis(1, 0, 0), axes
+    return StridedAxis(1, 0, 0), axes
 
 
-def _has_rows(walk: Walk, channels: Channels, itemsize: int) -> bool:
+def _has_rows(loops: LoopNest, channels: Channels, itemsize: int) -> bool:
     """Whether pixels follow closely in the source, and without gaps in the target."""
-    if not walk.axes or walk.axes[0].size < NARROWEST_ROW or abs(walk.axes[0].source) > WIDEST:
+    if not loops.axes or loops.axes[0].size < NARROWEST_ROW or abs(loops.axes[0].source) > WIDEST:
         return False
-    count, step = len(channels.items), walk.axes[0].target
+    count, step = len(channels.items), loops.axes[0].target
     if step == itemsize:
         return count <= MOST_CHANNELS
     return count <= ROW_CHANNELS and (step, channels.target_stride) == (count * itemsize, itemsize)
 
 
-def _by_rows(walk: Walk, channels: Channels, plan: Conversion) -> Iterator[Launch]:
-    row, rows = walk.axes[0], walk._replace(axes=walk.axes[1:])
+def _by_rows(loops: LoopNest, channels: Channels, plan: Conversion) -> Iterator[Launch]:
+    row, rows = loops.axes[0], loops._replace(axes=loops.axes[1:])
     for target_offset, group in channels.groups(ROW_CHANNELS):
         offsets = [channel.source_offset for channel in group.items]
         lowest, count = min(offsets), len(offsets)
@@ -176,22 +179,22 @@ def _by_rows(walk: Walk, channels: Channels, plan: Conversion) -> Iterator[Launc
             yield Launch(chosen, *origin, total, THREADS // WARP, arguments)
 
 
-def _by_elements(walk: Walk, channels: Channels, plan: Conversion) -> Iterator[Launch]:
+def _by_elements(loops: LoopNest, channels: Channels, plan: Conversion) -> Iterator[Launch]:
     chosen = _elements_kernel(plan.dtype.name)
     for target_offset, group in channels.groups(MOST_CHANNELS):
-        axis = Axis(len(group.items), 0, group.target_stride)
-        for part in split(walk, MOST_AXES - 1):
+        axis = StridedAxis(len(group.items), 0, group.target_stride)
+        for part in split(loops, MOST_AXES - 1):
             inner = [other for other in part.axes if other.target < abs(axis.target)]
             axes = (*inner, axis, *part.axes[len(inner) :]) if axis.size > 1 else part.axes
             period = prod(other.size for other in inner)
-            arguments = _typed(chosen, Walk(axes).as_struct(), group.as_struct(), period)
+            arguments = _typed(chosen, LoopNest(axes).as_struct(), group.as_struct(), period)
             total = prod(other.size for other in axes)
             yield Launch(
                 chosen, part.source, part.target + target_offset, total, THREADS, arguments
             )
 
 
-def _typed(chosen: Kernel, *last_arguments: Any) -> tuple[Any, ...]:
+def _typed(chosen: DeviceKernel, *last_arguments: Any) -> tuple[Any, ...]:
     dtypes = list(chosen.parameters.values())[-len(last_arguments) :]
     return tuple(map(typed, last_arguments, dtypes))
 
@@ -204,7 +207,7 @@ def _span(source_planes: int) -> int:
     return _power_of_two_within(STAGED_BYTES // source_planes)
 
 
-def _rows_kernel(dtype: str, channels: int, source_planes: int, target_planes: int) -> Kernel:
+def _rows_kernel(dtype: str, channels: int, source_planes: int, target_planes: int) -> DeviceKernel:
     return kernel(
         "pixel_rows.cu",
         "convert_rows",
@@ -216,5 +219,5 @@ def _rows_kernel(dtype: str, channels: int, source_planes: int, target_planes: i
     )
 
 
-def _elements_kernel(dtype: str) -> Kernel:
+def _elements_kernel(dtype: str) -> DeviceKernel:
     return kernel("pixel_elements.cu", "convert_elements", OUTPUT=dtype)

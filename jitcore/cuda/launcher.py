@@ -16,7 +16,7 @@ WIDEST = 16  # bytes that a thread can load or store at once
 BLOCKS_PER_MULTIPROCESSOR = 32  # several times what fits at once, so that the last to end is short
 
 
-class Kernel:
+class DeviceKernel:
     """A `KERNEL` of a .cu file with values for its macros. It compiles at the first launch."""
 
     def __init__(self, file: str, name: str, defines: dict[str, int | str]) -> None:
@@ -44,9 +44,9 @@ class Kernel:
 
 
 @cache
-def kernel(file: str, name: str, **defines: int | str) -> Kernel:
+def kernel(file: str, name: str, **defines: int | str) -> DeviceKernel:
     """The kernel `name` of `file` in kernels/, with these macros. This needs no GPU."""
-    return Kernel(file, name, defines)
+    return DeviceKernel(file, name, defines)
 
 
 def typed(value: Any, dtype: np.dtype[Any]) -> Any:

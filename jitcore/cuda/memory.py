@@ -12,7 +12,7 @@ DEVICE_GRANULE = 512  # CuPy rounds every request up to a multiple of this
 _MEMORY_ALLOCATION = 2  # the cudaError_t for running out of memory
 
 
-class Shelf:
+class SizeClassPool:
     """Device blocks of one size, in a CuPy pool of their own on the current device.
 
     CuPy keeps a free list for each stream, which makes reuse safe without waiting. It also splits
@@ -30,7 +30,7 @@ class Shelf:
         return pointer, self._pool.total_bytes() == before
 
     def cached_bytes(self) -> int:
-        """The bytes in free blocks. The shelf's device must be current."""
+        """The bytes in free blocks. The pool's device must be current."""
         return int(self._pool.free_bytes())
 
     def clear(self) -> None:

@@ -11,13 +11,13 @@ import numpy as np
 
 from jitcore.cuda import structs
 from jitcore.cuda.device import DeviceArray
-from jitcore.cuda.launcher import Kernel, blocks_for, kernel
+from jitcore.cuda.launcher import DeviceKernel, blocks_for, kernel
 from jitcore.cuda.tiling import (
     LONG_RUN_THREADS,
     NARROW_WIDTH,
     WIDTH,
-    Plan,
-    Walk,
+    TilePlan,
+    TileShape,
     one_pass_plan,
     plan_for,
     shares_bytes,
@@ -31,7 +31,7 @@ _SEARCH_BYTES = 16  # the kernels' struct Search
 _TYPE_NUMBERS = {dtype: number for number, dtype in enumerate(FLOAT_TYPES)}
 
 
-class Buffers(NamedTuple):
+class DeviceBuffers(NamedTuple):
     values: DeviceArray
     codes: DeviceArray
     scale: DeviceArray
@@ -43,33 +43,35 @@ class Buffers(NamedTuple):
         return self.values, _TYPE_NUMBERS[self.values.dtype]
 
 
-def encode(buffers: Buffers, format: Format, layout: Layout, saturate: bool = True) -> None:
+def encode(buffers: DeviceBuffers, format: Format, layout: Layout, saturate: bool = True) -> None:
     """Write the codes of the values, with the scales and zero points given."""
     outputs = _prepared_codes(buffers, format, layout)
     arguments = *buffers.typed_values, *outputs, buffers.scale, buffers.zero_point
     row = structs.row(format, buffers.tensor_scale, saturate)
-    _sweep("encode.cu", "encode", plan_for(layout), row, *arguments)
+    _launch_tiled("encode.cu", "encode", plan_for(layout), row, *arguments)
 
 
-def decode(buffers: Buffers, format: Format, layout: Layout) -> None:
+def decode(buffers: DeviceBuffers, format: Format, layout: Layout) -> None:
     """Write the values of the codes."""
     # One store for each vector, so that a warp fills whole sectors at once.
     plan = plan_for(layout, WIDTH if buffers.values.itemsize == 2 else NARROW_WIDTH)
     arguments = *buffers.typed_values, buffers.codes, buffers.scale, buffers.zero_point
-    _sweep("decode.cu", "decode", plan, structs.row(format, buffers.tensor_scale), *arguments)
+    _launch_tiled(
+        "decode.cu", "decode", plan, structs.row(format, buffers.tensor_scale), *arguments
+    )
 
 
 def find_tensor_scale(values: DeviceArray, format: Format, allocate: Allocate) -> np.float32 | None:
     """The scale over all blocks, or None if a value is not finite. This waits."""
     reach, plan = _zeros(allocate, 1, np.uint32), plan_for(layout_of((values.size,), None, None))
     arguments = values, _TYPE_NUMBERS[values.dtype], reach, reach, True
-    _sweep("totals.cu", "ranges", plan, structs.row(format), *arguments)
+    _launch_tiled("totals.cu", "ranges", plan, structs.row(format), *arguments)
     largest = reach.get().view(np.float32)[0]
     return scaling.fit_tensor_scale(largest, format) if np.isfinite(largest) else None
 
 
 def fit_and_encode(
-    buffers: Buffers,
+    buffers: DeviceBuffers,
     format: Format,
     layout: Layout,
     symmetric: bool,
@@ -84,22 +86,22 @@ def fit_and_encode(
     if plan := one_pass_plan(layout):
         outputs = *_prepared_codes(buffers, format, layout), *parameters
         arguments = *values, *outputs, symmetric, failed, trials
-        _sweep("quantize.cu", "quantize", plan, row, *arguments, SEARCH=searching)
+        _launch_tiled("quantize.cu", "quantize", plan, row, *arguments, SEARCH=searching)
         return not failed.get()[0]
 
     plan, groups = plan_for(layout), layout.groups
     aboves, belows = _zeros(allocate, groups, np.uint32), _zeros(allocate, groups, np.uint32)
     searches = allocate(groups * _SEARCH_BYTES, np.uint8) if searching else None
-    _sweep("totals.cu", "ranges", plan, row, *values, aboves, belows, symmetric)
+    _launch_tiled("totals.cu", "ranges", plan, row, *values, aboves, belows, symmetric)
     arguments = aboves, belows, *parameters, searches, symmetric, failed
     _for_groups("fit_groups", groups, row, *arguments)
     if searching:
         totals = _zeros(allocate, groups, np.uint64)
         for trial in range(trials.total):
             arguments = *values, searches, buffers.zero_point, trial, totals, trials
-            _sweep("totals.cu", "errors", plan, row, *arguments)
+            _launch_tiled("totals.cu", "errors", plan, row, *arguments)
             arguments = totals, searches, buffers.scale, trial, layout.group_size, trials
-            _for_groups("judge_groups", groups, row, *arguments)
+            _for_groups("keep_best_scales", groups, row, *arguments)
     encode(buffers, format, layout)
     return not failed.get()[0]
 
@@ -120,49 +122,67 @@ def unpack(data: DeviceArray, codes: DeviceArray, format: Format) -> None:
     kernel("unpack.cu", "unpack").launch(blocks_for(codes.size), *arguments)
 
 
-def variants() -> Iterator[Kernel]:
+def variants() -> Iterator[DeviceKernel]:
     """Every kernel that this module can launch."""
-    runs, blocks = Walk("RUNS", WIDTH), Walk("BLOCKS", WIDTH)
-    columns, long_runs = Walk("COLUMNS", NARROW_WIDTH), Walk("RUNS", WIDTH, LONG_RUN_THREADS)
-    narrow = Walk("RUNS", NARROW_WIDTH), Walk("BLOCKS", NARROW_WIDTH)
+    runs, blocks = TileShape("RUNS", WIDTH), TileShape("BLOCKS", WIDTH)
+    columns, long_runs = (
+        TileShape("COLUMNS", NARROW_WIDTH),
+        TileShape("RUNS", WIDTH, LONG_RUN_THREADS),
+    )
+    narrow = TileShape("RUNS", NARROW_WIDTH), TileShape("BLOCKS", NARROW_WIDTH)
     for codec in dict.fromkeys(map(structs.codec, FORMATS.values())):
-        for walk in (runs, blocks, columns):
-            yield _walking("encode.cu", "encode", codec, walk)
-        for walk in (runs, blocks, columns, *narrow):
-            yield _walking("decode.cu", "decode", codec, walk)
-        for walk in (runs, blocks, columns, long_runs):
+        for shape in (runs, blocks, columns):
+            yield _tiled("encode.cu", "encode", codec, shape)
+        for shape in (runs, blocks, columns, *narrow):
+            yield _tiled("decode.cu", "decode", codec, shape)
+        for shape in (runs, blocks, columns, long_runs):
             for searching in (False, True):
-                yield _walking("quantize.cu", "quantize", codec, walk, SEARCH=searching)
-        for walk in (runs, columns):
+                yield _tiled("quantize.cu", "quantize", codec, shape, SEARCH=searching)
+        for shape in (runs, columns):
             for name in ("ranges", "errors"):
-                yield _walking("totals.cu", name, codec, walk)
-        for name in ("fit_groups", "judge_groups", "check_groups"):
+                yield _tiled("totals.cu", name, codec, shape)
+        for name in ("fit_groups", "keep_best_scales", "check_groups"):
             yield _with_codec("groups.cu", name, codec)
     yield kernel("unpack.cu", "unpack")
 
 
-def _sweep(
-    file: str, name: str, plan: Plan, row: structs.Row, *arguments: Any, **defines: int
+def _launch_tiled(
+    file: str,
+    name: str,
+    plan: TilePlan,
+    row: structs.FormatArgument,
+    *arguments: Any,
+    **defines: int,
 ) -> None:
-    found = _walking(file, name, row.codec, plan.walk, **defines)
+    found = _tiled(file, name, row.codec, plan.shape, **defines)
     found.launch(blocks_for(plan.tiling.steps, 1), *arguments, row.fields, tuple(plan.tiling))
 
 
-def _for_groups(name: str, groups: int, row: structs.Row, *arguments: Any) -> None:
+def _for_groups(name: str, groups: int, row: structs.FormatArgument, *arguments: Any) -> None:
     found = _with_codec("groups.cu", name, row.codec)
     found.launch(blocks_for(groups), *arguments, groups, row.fields)
 
 
-def _walking(file: str, name: str, codec: structs.Codec, walk: Walk, **defines: int) -> Kernel:
-    shape: dict[str, int | str] = {"WALK": walk.kind, "WIDTH": walk.width, "THREADS": walk.threads}
-    return _with_codec(file, name, codec, **shape, **defines)
+def _tiled(
+    file: str, name: str, codec: structs.CodecSource, shape: TileShape, **defines: int
+) -> DeviceKernel:
+    tile: dict[str, int | str] = {
+        "WALK": shape.walk,
+        "WIDTH": shape.width,
+        "THREADS": shape.threads,
+    }
+    return _with_codec(file, name, codec, **tile, **defines)
 
 
-def _with_codec(file: str, name: str, codec: structs.Codec, /, **defines: int | str) -> Kernel:
+def _with_codec(
+    file: str, name: str, codec: structs.CodecSource, /, **defines: int | str
+) -> DeviceKernel:
     return kernel(file, name, **structs.macros(codec), **defines)
 
 
-def _prepared_codes(buffers: Buffers, format: Format, layout: Layout) -> tuple[DeviceArray, bool]:
+def _prepared_codes(
+    buffers: DeviceBuffers, format: Format, layout: Layout
+) -> tuple[DeviceArray, bool]:
     """The codes, and whether threads must merge theirs into zeros."""
     if merge := shares_bytes(layout, format):
         buffers.codes.fill(0)

@@ -65,7 +65,7 @@ class _TorchStream:
         return 0, self._stream.cuda_stream
 
 
-def mark(stream: Stream, *, sleeps: bool = False) -> Event:
+def record_event(stream: Stream, *, sleeps: bool = False) -> Event:
     """An event that is done once all that is now queued on `stream` is.
 
     A thread that waits for it spins, which wakes sooner, unless it `sleeps`.

@@ -8,7 +8,7 @@ MOST_AXES = 6  # in `Axes` of strided.cuh
 _Item = TypeVar("_Item")
 
 
-class Axis(NamedTuple):
+class StridedAxis(NamedTuple):
     """An axis that a source and a target share, with its stride in each, in bytes."""
 
     size: int
@@ -16,16 +16,18 @@ class Axis(NamedTuple):
     target: int
 
 
-class Walk(NamedTuple):
+class LoopNest(NamedTuple):
     """Axes, the innermost first, and the offsets of the element that they start from."""
 
-    axes: tuple[Axis, ...]
+    axes: tuple[StridedAxis, ...]
     source: int = 0
     target: int = 0
 
     def as_struct(self) -> tuple[Any, ...]:
         """The fields of `Axes`."""
-        return len(self.axes), *zip(*padded(self.axes, MOST_AXES, Axis(1, 0, 0)), strict=True)
+        return len(self.axes), *zip(
+            *padded(self.axes, MOST_AXES, StridedAxis(1, 0, 0)), strict=True
+        )
 
 
 def padded(items: Iterable[_Item], length: int, filler: _Item) -> list[_Item]:
@@ -34,33 +36,33 @@ def padded(items: Iterable[_Item], length: int, filler: _Item) -> list[_Item]:
     return given + [filler] * (length - len(given))
 
 
-def in_target_order(axes: Iterable[Axis]) -> Walk:
+def in_target_order(axes: Iterable[StridedAxis]) -> LoopNest:
     """The same pairs of elements, visited as the target's addresses ascend."""
     forward, source, target = [], 0, 0
     for axis in axes:
         if axis.target < 0:
             source += (axis.size - 1) * axis.source
             target += (axis.size - 1) * axis.target
-            axis = Axis(axis.size, -axis.source, -axis.target)
+            axis = StridedAxis(axis.size, -axis.source, -axis.target)
         if axis.size > 1:
             forward.append(axis)
-    merged: list[Axis] = []
+    merged: list[StridedAxis] = []
     for axis in sorted(forward, key=lambda axis: axis.target):
         if merged and _continues(merged[-1], axis):
             merged[-1] = merged[-1]._replace(size=merged[-1].size * axis.size)
         else:
             merged.append(axis)
-    return Walk(tuple(merged), source, target)
+    return LoopNest(tuple(merged), source, target)
 
 
-def _continues(inner: Axis, outer: Axis) -> bool:
+def _continues(inner: StridedAxis, outer: StridedAxis) -> bool:
     return (outer.source, outer.target) == (inner.size * inner.source, inner.size * inner.target)
 
 
-def split(walk: Walk, most_axes: int = MOST_AXES) -> Iterator[Walk]:
-    """Walks that a kernel can take: one for each place of the outer axes that are too many."""
-    inner, outer = walk.axes[:most_axes], walk.axes[most_axes:]
+def split(loops: LoopNest, most_axes: int = MOST_AXES) -> Iterator[LoopNest]:
+    """Loop nests that a kernel can take: one for each place of the outer axes that are too many."""
+    inner, outer = loops.axes[:most_axes], loops.axes[most_axes:]
     for place in product(*(range(axis.size) for axis in outer)):
         source = sum(index * axis.source for index, axis in zip(place, outer, strict=True))
         target = sum(index * axis.target for index, axis in zip(place, outer, strict=True))
-        yield Walk(inner, walk.source + source, walk.target + target)
+        yield LoopNest(inner, loops.source + source, loops.target + target)

@@ -13,7 +13,7 @@ _NO_CODE = 2**32 - 1
 _MOST_TRIALS = 16
 
 
-class Codec(NamedTuple):
+class CodecSource(NamedTuple):
     """Formats with the same codec share their compiled kernels."""
 
     name: str
@@ -21,8 +21,8 @@ class Codec(NamedTuple):
     thresholds: tuple[float, ...]
 
 
-class Row(NamedTuple):
-    codec: Codec
+class FormatArgument(NamedTuple):
+    codec: CodecSource
     fields: tuple[float, ...]  # of the kernels' struct Format
 
 
@@ -35,12 +35,12 @@ class Trials(NamedTuple):
 
 
 @cache
-def codec(format: Format) -> Codec:
-    return Codec(format.codec, format.codebook, tuple(format.thresholds.tolist()))
+def codec(format: Format) -> CodecSource:
+    return CodecSource(format.codec, format.codebook, tuple(format.thresholds.tolist()))
 
 
 @cache
-def macros(codec: Codec) -> dict[str, int | str]:
+def macros(codec: CodecSource) -> dict[str, int | str]:
     """What the kernels of a codec are compiled with."""
     tables = {"CODEBOOK": codec.codebook, "THRESHOLDS": codec.thresholds}
     return {
@@ -55,9 +55,11 @@ def macros(codec: Codec) -> dict[str, int | str]:
     }
 
 
-def row(format: Format, tensor_scale: np.float32 | None = None, saturate: bool = True) -> Row:
+def row(
+    format: Format, tensor_scale: np.float32 | None = None, saturate: bool = True
+) -> FormatArgument:
     factor = 1.0 if tensor_scale is None else float(tensor_scale)
-    return Row(codec(format), (*_fixed_fields(format, saturate), factor))
+    return FormatArgument(codec(format), (*_fixed_fields(format, saturate), factor))
 
 
 @cache

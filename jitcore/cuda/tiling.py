@@ -28,16 +28,16 @@ class Tiling(NamedTuple):
     down: int
 
 
-class Walk(NamedTuple):
+class TileShape(NamedTuple):
     """What a kernel is compiled for."""
 
-    kind: str
+    walk: str
     width: int
     threads: int = THREADS
 
 
-class Plan(NamedTuple):
-    walk: Walk
+class TilePlan(NamedTuple):
+    shape: TileShape
     tiling: Tiling
 
     @property
@@ -47,7 +47,7 @@ class Plan(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def plan_for(layout: Layout, width: int = WIDTH, threads: int = THREADS) -> Plan:
+def plan_for(layout: Layout, width: int = WIDTH, threads: int = THREADS) -> TilePlan:
     """The plan for a layout with elements. `width` and `threads` apply where groups are runs."""
     if layout.inner > 1:
         return _columns(layout)
@@ -56,27 +56,29 @@ def plan_for(layout: Layout, width: int = WIDTH, threads: int = THREADS) -> Plan
         down = _log2(layout.block // width)
         per_step = (THREADS >> down) * (ELEMENTS_PER_THREAD // width)
         tiling = _tiling(layout, _ceil(layout.slabs, per_step), 1, 1, 0, down)
-        return Plan(Walk("BLOCKS", width), tiling)
+        return TilePlan(TileShape("BLOCKS", width), tiling)
     lead_in = 0 if _slabs_start_on(width, layout) else width - 1
     vectors = _ceil(lead_in + layout.block, width)
     needed = _ceil(vectors * width, ELEMENTS_PER_THREAD)
     down = _log2(min(max(needed, min(vectors, _SHORTEST_TEAM)), threads))
     pieces = _ceil(needed, 1 << down)
     steps = _ceil(layout.slabs * pieces, threads >> down)
-    return Plan(Walk("RUNS", width, threads), _tiling(layout, steps, pieces, 1, 0, down))
+    return TilePlan(TileShape("RUNS", width, threads), _tiling(layout, steps, pieces, 1, 0, down))
 
 
-def _columns(layout: Layout) -> Plan:
+def _columns(layout: Layout) -> TilePlan:
     vectors = _ceil(layout.inner, NARROW_WIDTH)
     across = _log2(min(vectors, WARP))
     needed = _ceil(layout.block * NARROW_WIDTH, ELEMENTS_PER_THREAD)
     down = _log2(min(needed, THREADS >> across))
     pieces, strips = _ceil(needed, 1 << down), _ceil(vectors, 1 << across)
     steps = _ceil(layout.slabs * pieces * strips, THREADS >> (across + down))
-    return Plan(Walk("COLUMNS", NARROW_WIDTH), _tiling(layout, steps, pieces, strips, across, down))
+    return TilePlan(
+        TileShape("COLUMNS", NARROW_WIDTH), _tiling(layout, steps, pieces, strips, across, down)
+    )
 
 
-def one_pass_plan(layout: Layout) -> Plan | None:
+def one_pass_plan(layout: Layout) -> TilePlan | None:
     """A plan in which teams hold whole groups, if there is one."""
     plans = (plan_for(layout, WIDTH, threads) for threads in (THREADS, LONG_RUN_THREADS))
     return next((plan for plan in plans if plan.holds_groups), None)

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from jitcore.cuda.device import DeviceArray, on_device_of
-from jitcore.cuda.launcher import WIDEST, Kernel, blocks_for, kernel
-from jitcore.cuda.strided import Axis, in_target_order, split
+from jitcore.cuda.launcher import WIDEST, DeviceKernel, blocks_for, kernel
+from jitcore.cuda.strided import StridedAxis, in_target_order, split
 
 
-def variants() -> list[Kernel]:
+def variants() -> list[DeviceKernel]:
     """Every kernel that this module launches."""
     return [kernel("zero.cu", "zero")]
 
@@ -22,10 +22,10 @@ def zero_on_device(array: DeviceArray) -> None:
         return
     # Along a stride of 0, the elements are all the same one.
     sides = zip(array.shape, array.strides, strict=True)
-    axes = [Axis(size, 0, stride) for size, stride in sides if stride]
+    axes = [StridedAxis(size, 0, stride) for size, stride in sides if stride]
     with on_device_of(array):
         for offset, length in _fields(array.dtype):
-            _zero(array.data.ptr + offset, [Axis(length, 0, 1), *axes])
+            _zero(array.data.ptr + offset, [StridedAxis(length, 0, 1), *axes])
 
 
 def _fields(dtype: np.dtype[Any]) -> Iterator[tuple[int, int]]:
@@ -37,12 +37,12 @@ def _fields(dtype: np.dtype[Any]) -> Iterator[tuple[int, int]]:
         yield from ((start + offset, length) for offset, length in _fields(field) if length)
 
 
-def _zero(address: int, axes: list[Axis]) -> None:
-    walk, length = in_target_order(axes), 1
-    if walk.axes and walk.axes[0].target == 1:
-        walk, length = walk._replace(axes=walk.axes[1:]), walk.axes[0].size
+def _zero(address: int, axes: list[StridedAxis]) -> None:
+    loops, length = in_target_order(axes), 1
+    if loops.axes and loops.axes[0].target == 1:
+        loops, length = loops._replace(axes=loops.axes[1:]), loops.axes[0].size
     (zero,) = variants()
-    for part in split(walk):
+    for part in split(loops):
         start = address + part.target
         period = gcd(WIDEST, *(axis.target for axis in part.axes))
         worst_misalignment = WIDEST - period + start % period

@@ -15,11 +15,11 @@ from numpy.typing import ArrayLike, DTypeLike
 from jitcore.cuda.device import current_device, device_count
 from jitcore.errors import GpuUnavailable, InvalidType, InvalidValue
 from jitcore.images.options import check_options, frozen
-from jitcore.images.slots import DeviceSlot, HostSlot, Recipe, Slot
+from jitcore.images.slots import ConversionSettings, DeviceSlot, HostSlot, Slot
 from jitcore.images.uploading import first_on_device
 
 THREAD_NAME = "jitcore-prefetch"
-PATIENCE_SECONDS = 5.0  # for a source that is busy when the loop is left; it may never return
+JOIN_SECONDS = 5.0  # for a source that is busy when the loop is left; it may never return
 
 
 def prefetch(
@@ -57,8 +57,13 @@ def prefetch(
     numbers = frozen(mean, "mean"), frozen(std, "std"), frozen(divisor, "divisor")
     default_layout = "NCHW" if layout is None else layout
     check_options(*numbers, default_layout, out_layout, swap_rb, dtype)
-    recipe, index = Recipe(numbers, layout, out_layout, swap_rb, dtype), _device_index(device)
-    new_slot = partial(HostSlot, recipe) if index is None else partial(DeviceSlot, recipe, index)
+    settings, index = (
+        ConversionSettings(numbers, layout, out_layout, swap_rb, dtype),
+        _device_index(device),
+    )
+    new_slot = (
+        partial(HostSlot, settings) if index is None else partial(DeviceSlot, settings, index)
+    )
     return _consume(iter(batches), new_slot, int(depth))
 
 
@@ -155,7 +160,7 @@ def _stop(ring: _Ring, thread: threading.Thread) -> None:
     ring.stopped = True
     ring.free.put(None)
     if thread is not threading.current_thread():  # a collection can run on any thread
-        thread.join(PATIENCE_SECONDS)
+        thread.join(JOIN_SECONDS)
 
 
 def _split(batch: Any) -> tuple[Any, Callable[[Any], Any]]:

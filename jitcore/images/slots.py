@@ -10,14 +10,14 @@ from jitcore.cuda.images import convert
 from jitcore.formats import Array
 from jitcore.images.functions import to_float
 from jitcore.images.inputs import read_images
-from jitcore.images.link import link_for
 from jitcore.images.options import Numbers, check_options
-from jitcore.images.parcel import pack
+from jitcore.images.payload import pack
+from jitcore.images.transfer import uploader_for
 from jitcore.memory import device_empty
 from jitcore.support.pixels import Conversion
 
 
-class Recipe(NamedTuple):
+class ConversionSettings(NamedTuple):
     """The options of `to_float`, with `mean`, `std` and `divisor` safe from later changes."""
 
     numbers: tuple[Numbers, Numbers, Numbers]
@@ -43,8 +43,8 @@ class Slot(Protocol):
 class HostSlot:
     """Holds a batch that is already converted."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self._options = recipe._asdict()
+    def __init__(self, settings: ConversionSettings) -> None:
+        self._options = settings._asdict()
         numbers = zip(("mean", "std", "divisor"), self._options.pop("numbers"), strict=True)
         for name, value in numbers:
             self._options[name] = np.frombuffer(value) if isinstance(value, bytes) else value
@@ -68,9 +68,9 @@ class DeviceSlot:
     result is an ordinary array, and only the slot is shared between streams.
     """
 
-    def __init__(self, recipe: Recipe, device: int) -> None:
+    def __init__(self, settings: ConversionSettings, device: int) -> None:
         adopt_device(device)
-        self._recipe, self._device, self._link = recipe, device, link_for("prefetch")
+        self._settings, self._device, self._uploader = settings, device, uploader_for("prefetch")
         self._buffer: DeviceArray = None
         self._arrived: streams.Event = None
         self._emptied: streams.Event = None
@@ -79,20 +79,20 @@ class DeviceSlot:
 
     def fill(self, images: Any) -> None:
         adopt_device(self._device)  # the source runs on this thread, and may have chosen another
-        recipe = self._recipe
-        frames, count, layout = read_images(images, recipe.layout)
-        settings = layout, recipe.out_layout, recipe.swap_rb, recipe.dtype
-        parcel = pack(frames, count, check_options(*recipe.numbers, *settings))
-        self._plan, self._origin = parcel.plan, parcel.origin
+        settings = self._settings
+        frames, count, layout = read_images(images, settings.layout)
+        form = layout, settings.out_layout, settings.swap_rb, settings.dtype
+        payload = pack(frames, count, check_options(*settings.numbers, *form))
+        self._plan, self._origin = payload.plan, payload.origin
         # Waiting here, and not on the stream, also keeps this thread from running far ahead.
         if self._emptied is not None:
             self._emptied.synchronize()
         buffer = self._buffer
-        if buffer is None or buffer.size < parcel.nbytes:
+        if buffer is None or buffer.size < payload.nbytes:
             buffer = self._buffer = None
-            buffer = self._buffer = self._link.buffer(parcel.nbytes)
-        self._link.send(parcel, buffer, lambda sent, arrived: None)
-        self._arrived = streams.mark(self._link.stream)
+            buffer = self._buffer = self._uploader.buffer(payload.nbytes)
+        self._uploader.send(payload, buffer, lambda sent, arrived: None)
+        self._arrived = streams.record_event(self._uploader.stream)
 
     def take(self) -> DeviceArray:
         with on_device(self._device):
@@ -103,11 +103,11 @@ class DeviceSlot:
                 try:
                     convert(self._plan, self._buffer[self._origin :], result)
                 finally:
-                    self._emptied = streams.mark(stream, sleeps=True)
+                    self._emptied = streams.record_event(stream, sleeps=True)
             return result
 
     def close(self) -> None:
         if self._emptied is not None:
             with on_device(self._device):
-                self._link.stream.wait_event(self._emptied)
+                self._uploader.stream.wait_event(self._emptied)
         self._buffer = None

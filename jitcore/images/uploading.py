@@ -18,9 +18,9 @@ from jitcore.cuda.images import convert
 from jitcore.errors import InvalidType, InvalidValue
 from jitcore.images.functions import to_float
 from jitcore.images.inputs import check_out, read_images
-from jitcore.images.link import link_for
 from jitcore.images.options import DTYPES, Options, check_options, frozen
-from jitcore.images.parcel import Parcel, pack
+from jitcore.images.payload import Payload, pack
+from jitcore.images.transfer import uploader_for
 from jitcore.memory import device_empty
 
 
@@ -105,37 +105,37 @@ def _placed(array: Any, name: str, stream: Any) -> Iterator[None]:
             yield
 
 
-def _fill(parcel: Parcel, options: Options, target: DeviceArray, wait: bool) -> DeviceArray:
-    """Send the parcel, and convert each part of it on the current stream as it arrives."""
-    plan = parcel.plan
+def _fill(payload: Payload, options: Options, target: DeviceArray, wait: bool) -> DeviceArray:
+    """Send the payload, and convert each part of it on the current stream as it arrives."""
+    plan = payload.plan
     if target is None:
         target = device_empty(plan.shape, plan.dtype)
     else:
         check_out(options, plan, target.shape, target.strides, target.dtype)
-    if not parcel.nbytes:
+    if not payload.nbytes:
         return target
-    link, stream = link_for("upload"), streams.current_stream()
-    buffer, converted = link.buffer(parcel.nbytes), 0
+    uploader, stream = uploader_for("upload"), streams.current_stream()
+    buffer, converted = uploader.buffer(payload.nbytes), 0
 
     def convert_arrived(sent: int, arrived: streams.Event) -> None:
         nonlocal converted
-        if (ready := parcel.rows_within(sent)) > converted:
+        if (ready := payload.rows_within(sent)) > converted:
             stream.wait_event(arrived)
-            convert_rows(parcel, buffer, target, converted, ready)
+            convert_rows(payload, buffer, target, converted, ready)
             converted = ready
 
     try:
-        link.send(parcel, buffer, convert_arrived, wait=wait)
+        uploader.send(payload, buffer, convert_arrived, wait=wait)
     finally:  # the buffer returns to the side stream, whose next copy may land in it
-        link.stream.wait_event(streams.mark(stream))
+        uploader.stream.wait_event(streams.record_event(stream))
     return target
 
 
 def convert_rows(
-    parcel: Parcel, buffer: DeviceArray, target: DeviceArray, start: int, stop: int
+    payload: Payload, buffer: DeviceArray, target: DeviceArray, start: int, stop: int
 ) -> None:
     """Queue the conversion of a range of the result's first axis."""
-    plan, origin = parcel.plan, parcel.origin
+    plan, origin = payload.plan, payload.origin
     if plan.shape and stop - start < plan.shape[0]:
         origin += start * plan.source_strides[0]
         plan, target = plan._replace(shape=(stop - start, *plan.shape[1:])), target[start:stop]

@@ -8,54 +8,56 @@ from numpy.typing import DTypeLike
 
 from jitcore.cpu.pool.sizes import block_size
 from jitcore.cuda.device import DeviceArray, cupy, current_device
-from jitcore.cuda.memory import DEVICE_GRANULE, Shelf, device_array, device_memory, send
+from jitcore.cuda.memory import DEVICE_GRANULE, SizeClassPool, device_array, device_memory, send
 from jitcore.formats import Array
 from jitcore.memory.host import Order, Shape
-from jitcore.memory.leases import Block, LeasingPool, Store, check_form
+from jitcore.memory.leases import LeasedBlock, LeasingPool, Store, check_form
 from jitcore.memory.limits import SHARE, check_cap
 from jitcore.memory.zeroing import fill_zero
 
 
 @dataclass(eq=False)
-class _DeviceBlock(Block):
-    shelf: Shelf
+class _DeviceBlock(LeasedBlock):
+    pool: SizeClassPool
     pointer: Any  # CuPy's hold on the memory
 
 
 class _DeviceStore(Store[_DeviceBlock]):
     def __init__(self, cap: int) -> None:
         super().__init__(cap)
-        self._shelves: dict[tuple[int, int], Shelf] = {}
-        self._stocked: dict[Shelf, int] = {}  # cached bytes, the least recently returned to first
+        self._pools: dict[tuple[int, int], SizeClassPool] = {}
+        self._cached_in: dict[
+            SizeClassPool, int
+        ] = {}  # cached bytes, the least recently returned to first
 
     def _take(self, nbytes: int) -> tuple[_DeviceBlock, bool]:
         size = -(-block_size(nbytes) // DEVICE_GRANULE) * DEVICE_GRANULE
         key = current_device(), size
-        shelf = self._shelves.get(key) or self._shelves.setdefault(key, Shelf(size))
+        pool = self._pools.get(key) or self._pools.setdefault(key, SizeClassPool(size))
         try:
-            pointer, hit = shelf.take()
-        finally:  # CuPy empties the shelf by itself when memory is short
-            left = shelf.cached_bytes()
-            self.cached += left - self._stocked.get(shelf, 0)
+            pointer, hit = pool.take()
+        finally:  # CuPy empties the pool by itself when memory is short
+            left = pool.cached_bytes()
+            self.cached += left - self._cached_in.get(pool, 0)
             if left:
-                self._stocked[shelf] = left
+                self._cached_in[pool] = left
             else:
-                self._stocked.pop(shelf, None)
-        return _DeviceBlock(pointer.ptr, size, shelf, pointer), hit
+                self._cached_in.pop(pool, None)
+        return _DeviceBlock(pointer.ptr, size, pool, pointer), hit
 
     def _keep(self, block: _DeviceBlock) -> None:
         block.pointer = None
         self.cached += block.size
-        others = self._stocked.pop(block.shelf, 0)
+        others = self._cached_in.pop(block.pool, 0)
         if block.size > self.cap:  # it cannot stay, so nothing else should go to make room for it
-            self._stocked = {block.shelf: others + block.size, **self._stocked}
+            self._cached_in = {block.pool: others + block.size, **self._cached_in}
         else:
-            self._stocked[block.shelf] = others + block.size
+            self._cached_in[block.pool] = others + block.size
 
     def _release_oldest(self) -> None:
-        shelf = next(iter(self._stocked))
-        self.cached -= self._stocked.pop(shelf)
-        shelf.clear()
+        pool = next(iter(self._cached_in))
+        self.cached -= self._cached_in.pop(pool)
+        pool.clear()
 
     def _shortage(self, nbytes: int) -> str:
         free, total = device_memory()

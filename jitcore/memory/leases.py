@@ -26,14 +26,14 @@ _LARGEST = 1 << 62
 
 
 @dataclass(eq=False)
-class Block:
+class LeasedBlock:
     """A piece of memory of one size class."""
 
     address: int
     size: int
 
 
-AnyBlock = TypeVar("AnyBlock", bound=Block)
+AnyBlock = TypeVar("AnyBlock", bound=LeasedBlock)
 _Result = TypeVar("_Result")
 _stores: "weakref.WeakSet[Store[Any]]" = weakref.WeakSet()
 
@@ -157,7 +157,7 @@ class Lease:
 
     __array_interface__: dict[str, Any]  # set on leases of host memory, for NumPy to build on
 
-    def __init__(self, store: Store[Any], block: Block) -> None:
+    def __init__(self, store: Store[Any], block: LeasedBlock) -> None:
         self._store, self.block = store, block
 
     def __del__(self, finalizing: Any = sys.is_finalizing) -> None:

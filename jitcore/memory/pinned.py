@@ -8,17 +8,17 @@ from numpy.typing import DTypeLike
 from jitcore.cpu.pool.sizes import block_size
 from jitcore.cuda.device import cupy, current_device, on_device
 from jitcore.cuda.memory import allocate_pinned, free_pinned
-from jitcore.cuda.streams import Event, current_stream, mark, release_finished
+from jitcore.cuda.streams import Event, current_stream, record_event, release_finished
 from jitcore.formats import Array
 from jitcore.memory.host import Order, Shape
-from jitcore.memory.leases import Block, LeasingPool, Store, check_form
+from jitcore.memory.leases import LeasedBlock, LeasingPool, Store, check_form
 from jitcore.memory.limits import check_cap
 from jitcore.memory.stats import PoolStats
 from jitcore.memory.zeroing import fill_zero
 
 
 @dataclass(eq=False)
-class _PinnedBlock(Block):
+class _PinnedBlock(LeasedBlock):
     device: int = 0  # the one that was current when it was leased
     idle: Event = None  # done once no copy can touch it any more
 
@@ -32,7 +32,7 @@ class _PinnedStore(Store[_PinnedBlock]):
     def give_back(self, block: _PinnedBlock) -> None:
         # CuPy's copies do not keep their host array alive, so one may still be queued.
         with on_device(block.device):
-            block.idle = mark(current_stream())
+            block.idle = record_event(current_stream())
         super().give_back(block)
 
     def _take(self, nbytes: int) -> tuple[_PinnedBlock, bool]:

@@ -181,8 +181,12 @@ def unpack(data: DeviceArray, format: Format, shape: tuple[int, ...]) -> DeviceA
         return codes
 
 
-def _buffers(values: DeviceArray, data: DeviceArray, given: Parameters) -> quantization.Buffers:
-    return quantization.Buffers(values, data, given.scale, given.zero_point, given.tensor_scale)
+def _buffers(
+    values: DeviceArray, data: DeviceArray, given: Parameters
+) -> quantization.DeviceBuffers:
+    return quantization.DeviceBuffers(
+        values, data, given.scale, given.zero_point, given.tensor_scale
+    )
 
 
 def _allocate_codes(count: int, format: Format) -> DeviceArray:

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 from jitcore.cuda import device, streams
-from jitcore.images import link
+from jitcore.images import transfer
 from jitcore.memory import leases
 from tests.cuda import simulated as simulated_cupy
 from tests.cuda.simulated.machine import machine
@@ -32,7 +32,7 @@ def _run_finalizers():
     """They call CuPy, so they must run while it is the simulated one."""
     machine.finish()
     streams.release_finished()
-    link._link.cache_clear()
+    transfer._uploader.cache_clear()
     if len(leases._stores) > 1:  # more than the default pool's
         gc.collect()
 

@@ -55,20 +55,23 @@ each_layout = pytest.mark.parametrize(
 @each_layout
 def test_the_layouts_cover_each_walk(shape, axis, block_size, walk, one_pass):
     layout = layout_of(shape, axis, block_size)
-    assert tiling.plan_for(layout).walk.kind == walk
+    assert tiling.plan_for(layout).shape.walk == walk
     assert (tiling.one_pass_plan(layout) is not None) == one_pass
 
 
 @contextmanager
 def on_two_blocks():
     """So that the grid strides. Every kernel that runs must be among those that NVRTC is given."""
-    listed, launch = {repr(each) for each in quantization.variants()}, quantization.Kernel.launch
+    listed, launch = (
+        {repr(each) for each in quantization.variants()},
+        quantization.DeviceKernel.launch,
+    )
 
     def limited(kernel, blocks, *arguments):
         assert repr(kernel) in listed
         launch(kernel, min(blocks, 2), *arguments)
 
-    with mock.patch.object(quantization.Kernel, "launch", limited):
+    with mock.patch.object(quantization.DeviceKernel, "launch", limited):
         yield
 
 
@@ -207,12 +210,12 @@ def test_indices_reach_beyond_32_bits(simulated, walk, inner, format):
     slabs = np.float16([[0, 1, 1, 0, 1, 0, 0, 1], [1, 1, 0, 1, 0, 1, 1, 1]])
     (x[:8], x[far:]), scale = slabs, np.ones(2 * inner, np.float32)
     tiles = tiling.Tiling(1, 2, far // inner, inner, 8 // inner, 1, 2, 1, 1, 0, 0)
-    plan = tiling.Plan(tiling.Walk(walk, tiling.WIDTH if inner == 1 else 4), tiles)
+    plan = tiling.TilePlan(tiling.TileShape(walk, tiling.WIDTH if inner == 1 else 4), tiles)
     buffers = x.ctypes.data, list(FLOAT_TYPES).index(x.dtype), data.ctypes.data
 
     def run(name, *merge):
         arguments = *buffers, *merge, scale.ctypes.data, None
-        quantization._sweep(f"{name}.cu", name, plan, structs.row(row), *arguments)
+        quantization._launch_tiled(f"{name}.cu", name, plan, structs.row(row), *arguments)
         simulated.cuda.get_current_stream().synchronize()
 
     run("encode", False)

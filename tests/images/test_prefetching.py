@@ -155,17 +155,19 @@ def test_a_source_that_hangs_does_not_hang_the_loop(device):
     def source():
         yield numbered(0)
         hanging.set()
-        release.wait()
+        release.wait(60)  # a close that waited for it would find no thread left
         yield numbered(1)
 
     batches = prefetch(source(), device=device)
     next(batches)
     hanging.wait()
-    with mock.patch.object(prefetching, "PATIENCE_SECONDS", 0):
+    with mock.patch.object(prefetching, "JOIN_SECONDS", 0):
         batches.close()
     (worker,) = workers()
+    assert worker.is_alive() and list(batches) == []
     release.set()
-    worker.join()
+    worker.join(60)
+    assert not worker.is_alive()
 
 
 @pytest.mark.parametrize(

@@ -6,19 +6,19 @@ from unittest import mock
 import numpy as np
 
 from jitcore import PinnedPool
-from jitcore.images import link
+from jitcore.images import transfer
 from tests.images.cases import assert_same_bits, reference
 
 
 @contextmanager
 def small_chunks(nbytes=1000):
     """Small images get what large ones do: many chunks, pieces and threads."""
-    link._link.cache_clear()
+    transfer._uploader.cache_clear()
     try:
-        with mock.patch.multiple(link, CHUNK_BYTES=nbytes, PIECE_BYTES=nbytes // 3):
+        with mock.patch.multiple(transfer, CHUNK_BYTES=nbytes, PIECE_BYTES=nbytes // 3):
             yield
     finally:
-        link._link.cache_clear()
+        transfer._uploader.cache_clear()
 
 
 def numbered(seed, shape=(4, 3, 10, 20)):

@@ -17,10 +17,10 @@ KERNEL fit_groups(const u32* aboves, const u32* belows, void* scales, void* zero
 }
 
 // Keeps a trial that is the best so far, and clears the totals for the next.
-KERNEL judge_groups(u64* totals, Search* searches, void* scales, int trial, i64 group_size,
+KERNEL keep_best_scales(u64* totals, Search* searches, void* scales, int trial, i64 group_size,
                     Trials trials, i64 groups, Format format) {
     EACH_GROUP(group) {
-        searches[group].judge(trials, trial, totals[group], group_size);
+        searches[group].keep_best(trials, trial, totals[group], group_size);
         write_scale(format, scales, group, searches[group].result(format));
         totals[group] = 0;
     }

@@ -24,7 +24,7 @@ DEVICE OUTPUT normalize(u8 byte, float divisor, float mean, float std) {
 
 DEVICE Place locate(const Frames& frames, const Axes& axes, u64 index) {
     Place place = locate(axes, index);
-    place.source += frames.source_offsets[place.laps];
-    place.target += frames.target_stride * i64(place.laps);
+    place.source += frames.source_offsets[place.outer];
+    place.target += frames.target_stride * i64(place.outer);
     return place;
 }

@@ -18,7 +18,7 @@ DEVICE void search_scales(const Tiling& tiling, const Tile& tile, const Values& 
         u64 errors[GROUPS];
         UNROLLED(g, GROUPS) parameters[g].scale = search[g].scale(codec.format, trials, trial);
         find_errors(tiling, tile, x, codec, parameters, unit, errors);
-        UNROLLED(g, GROUPS) search[g].judge(trials, trial, errors[g], tiling.block);
+        UNROLLED(g, GROUPS) search[g].keep_best(trials, trial, errors[g], tiling.block);
     }
     UNROLLED(g, GROUPS) parameters[g].scale = search[g].result(codec.format);
 }

@@ -6,7 +6,7 @@
 DEVICE bool overflows(float value) { return __float_as_uint(value) == INFINITY_BITS; }
 
 // The neighbour of a float that is not negative.
-DEVICE float nudged(float value, int places) {
+DEVICE float next_float(float value, int places) {
     return __uint_as_float(__float_as_uint(value) + places);
 }
 
@@ -17,11 +17,11 @@ __device__ __noinline__ float extreme_scale(float above, float below, float span
     if (overflows(span)) {
         scale = above / steps + below / steps;
     } else if (scale < smallest_normal && scale * steps < span) {
-        scale = nudged(scale, 1);
+        scale = next_float(scale, 1);
     }
-    if (overflows(rintf(largest / scale) * scale)) scale = nudged(scale, -1);
+    if (overflows(rintf(largest / scale) * scale)) scale = next_float(scale, -1);
     if (overflows(rintf(largest / scale) * scale)) {
-        scale = nudged(largest / (rintf(largest / scale) - 1.0f), -1);
+        scale = next_float(largest / (rintf(largest / scale) - 1.0f), -1);
     }
     return scale;
 }
@@ -85,7 +85,7 @@ struct Search {
         return applies(format) ? widened(format, stored) : 1.0f;
     }
 
-    DEVICE void judge(const Trials& trials, int trial, i64 error, i64 group_size) {
+    DEVICE void keep_best(const Trials& trials, int trial, i64 error, i64 group_size) {
         if (trial == 0) {
             best = error - MARGIN_PER_ELEMENT * group_size - (error >> MARGIN_SHIFT);
         } else if (error < best) {

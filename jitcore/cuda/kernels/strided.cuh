@@ -12,7 +12,7 @@ struct Axes {
 
 struct Place {
     i64 source, target;
-    u64 laps;  // how often the index has gone through all the axes
+    u64 outer;  // how often the index has gone through all the axes
 };
 
 DEVICE Place locate(const Axes& axes, u64 index) {
@@ -20,10 +20,10 @@ DEVICE Place locate(const Axes& axes, u64 index) {
 #pragma unroll
     for (int axis = 0; axis < int(sizeof(axes.sizes) / sizeof(u64)); ++axis) {
         if (axis >= axes.count) break;
-        const i64 position = place.laps % axes.sizes[axis];
+        const i64 position = place.outer % axes.sizes[axis];
         place.source += position * axes.source_strides[axis];
         place.target += position * axes.target_strides[axis];
-        place.laps /= axes.sizes[axis];
+        place.outer /= axes.sizes[axis];
     }
     return place;
 }

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from numpy.lib.stride_tricks import as_strided
 
 from jitcore.images.options import check_options
-from jitcore.images.parcel import MOST_WASTE, chunks, pack
+from jitcore.images.payload import MOST_WASTE, chunks, pack
 
 OPTIONS = check_options(None, None, 255, "NCHW", None, False, None)
 
@@ -28,17 +28,17 @@ def frame_lists(draw):
 def test_rows_are_ready_exactly_when_their_bytes_were_sent(case, piece_limit, extra):
     frames, count = case
     expected = frames[0] if count is None else np.stack(frames)
-    parcel = pack(frames, count, OPTIONS)
-    assert parcel.nbytes <= MOST_WASTE * expected.size
-    buffer, sent = np.full(parcel.nbytes, -1), 0
-    strides = [stride * buffer.itemsize for stride in parcel.plan.source_strides]
-    seen = np.atleast_1d(as_strided(buffer[parcel.origin :], parcel.plan.shape, strides))
-    for chunk in chunks(parcel.parts, piece_limit, piece_limit + extra):
+    payload = pack(frames, count, OPTIONS)
+    assert payload.nbytes <= MOST_WASTE * expected.size
+    buffer, sent = np.full(payload.nbytes, -1), 0
+    strides = [stride * buffer.itemsize for stride in payload.plan.source_strides]
+    seen = np.atleast_1d(as_strided(buffer[payload.origin :], payload.plan.shape, strides))
+    for chunk in chunks(payload.parts, piece_limit, piece_limit + extra):
         values = np.concatenate([piece.ravel() for piece in chunk])
         assert values.size <= piece_limit + extra
         buffer[sent : sent + values.size] = values
         sent += values.size
         complete = sum(bool((row >= 0).all()) for row in seen)
-        ready = parcel.rows_within(sent)
-        assert ready == (complete if sent == parcel.nbytes or strides[0] > 0 else 0)
+        ready = payload.rows_within(sent)
+        assert ready == (complete if sent == payload.nbytes or strides[0] > 0 else 0)
     np.testing.assert_array_equal(seen, np.atleast_1d(expected))

@@ -1,4 +1,4 @@
-"""Moving a parcel to the device on a side stream, so that it overlaps the caller's work."""
+"""Moving a payload to the device on a side stream, so that it overlaps the caller's work."""
 
 import threading
 from collections import deque
@@ -14,9 +14,9 @@ from jitcore.cpu.threads import get_num_threads, run_parallel
 from jitcore.cuda import streams
 from jitcore.cuda.device import DeviceArray, cupy, current_device
 from jitcore.cuda.memory import is_pinned
-from jitcore.cuda.streams import Event, copy_to_device, mark
+from jitcore.cuda.streams import Event, copy_to_device, record_event
 from jitcore.formats import Array
-from jitcore.images.parcel import Parcel, chunks
+from jitcore.images.payload import Payload, chunks
 from jitcore.memory import PinnedPool, device_empty
 
 CHUNK_BYTES = 8 << 20  # long enough on the bus to hide the Python that queues the next
@@ -33,7 +33,7 @@ class _Stage:
     sent: Event = None
 
 
-class Link:
+class Uploader:
     """A side stream of one device, and a ring of pinned buffers that pageable memory goes through.
 
     Threads may share it.
@@ -51,15 +51,15 @@ class Link:
             return device_empty(nbytes, np.uint8)
 
     def send(
-        self, parcel: Parcel, buffer: DeviceArray, arrival: Arrival, *, wait: bool = True
+        self, payload: Payload, buffer: DeviceArray, arrival: Arrival, *, wait: bool = True
     ) -> None:
-        """Queue the copies, chunk by chunk. With `wait`, the parcel has been read on return."""
+        """Queue the copies, chunk by chunk. With `wait`, the payload has been read on return."""
         streams.release_finished()
-        if all(p.flags.c_contiguous and is_pinned(p.ctypes.data, p.size) for p in parcel.parts):
-            self._send_pinned(parcel.parts, buffer, arrival, wait)
+        if all(p.flags.c_contiguous and is_pinned(p.ctypes.data, p.size) for p in payload.parts):
+            self._send_pinned(payload.parts, buffer, arrival, wait)
             return
         sent = 0
-        for chunk in chunks(parcel.parts, PIECE_BYTES, CHUNK_BYTES):
+        for chunk in chunks(payload.parts, PIECE_BYTES, CHUNK_BYTES):
             nbytes, event = self._send_staged(chunk, buffer, sent)
             sent += nbytes
             arrival(sent, event)
@@ -73,9 +73,9 @@ class Link:
                 for piece in chunk:
                     copy_to_device(buffer, sent, piece.ctypes.data, piece.size, self.stream)
                     sent += piece.size
-                arrival(sent, mark(self.stream))
+                arrival(sent, record_event(self.stream))
         finally:
-            read = mark(self.stream)
+            read = record_event(self.stream)
             streams.hold_until(read, parts)
         if wait:
             read.synchronize()
@@ -95,7 +95,7 @@ class Link:
             try:
                 copy_to_device(buffer, offset, stage.memory.ctypes.data, nbytes, self.stream)
             finally:
-                stage.sent = mark(self.stream)
+                stage.sent = record_event(self.stream)
             return nbytes, stage.sent
 
 
@@ -112,11 +112,11 @@ def _gather(chunk: list[Array], target: Array) -> int:
     return starts[-1]
 
 
-def link_for(purpose: str) -> Link:
-    """The current device's link. It lasts, since cached blocks are tied to their stream."""
-    return _link(cupy(), current_device(), purpose)
+def uploader_for(purpose: str) -> Uploader:
+    """The current device's uploader. It lasts, since cached blocks are tied to their stream."""
+    return _uploader(cupy(), current_device(), purpose)
 
 
 @cache
-def _link(module: Any, device: int, purpose: str) -> Link:
-    return Link()
+def _uploader(module: Any, device: int, purpose: str) -> Uploader:
+    return Uploader()

@@ -14,7 +14,7 @@ from jitcore.support.pixels import Conversion
 MOST_WASTE = 4 / 3  # sending the alpha of `rgba[..., :3]` costs less than picking it out
 
 
-class Parcel(NamedTuple):
+class Payload(NamedTuple):
     """Host arrays whose elements, end to end, fill a device buffer; and how to read that."""
 
     parts: list[Array]
@@ -33,11 +33,11 @@ class Parcel(NamedTuple):
         return max(0, (nbytes - first_row_end) // plan.source_strides[0] + 1)
 
 
-def pack(frames: list[Array], count: int | None, options: Options) -> Parcel:
-    """The parcel for frames of one shape and strides, as `read_images` returns them."""
+def pack(frames: list[Array], count: int | None, options: Options) -> Payload:
+    """The payload for frames of one shape and strides, as `read_images` returns them."""
     shape, strides = frames[0].shape, frames[0].strides
     if not frames[0].size:
-        return Parcel([], 0, 0, plan_for(options, shape, strides, count))
+        return Payload([], 0, 0, plan_for(options, shape, strides, count))
     ascending: Any = (*(slice(None, None, -1 if stride < 0 else 1) for stride in strides), ...)
     span = sum(_reach(shape, strides))
     if span <= MOST_WASTE * frames[0].size:
@@ -52,7 +52,7 @@ def pack(frames: list[Array], count: int | None, options: Options) -> Parcel:
     plan = plan_for(options, shape, strides, count)
     if count is not None:
         plan = plan._replace(frames=None, source_strides=(parts[0].size, *plan.source_strides[1:]))
-    return Parcel(parts, parts[0].size * len(parts), _reach(shape, strides)[0], plan)
+    return Payload(parts, parts[0].size * len(parts), _reach(shape, strides)[0], plan)
 
 
 def _reach(shape: Sizes, strides: Sizes) -> tuple[int, int]:
