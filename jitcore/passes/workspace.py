@@ -13,14 +13,9 @@ from jitcore.compress.rounder import Rounder
 from jitcore.config import Config
 from jitcore.graph.editor import Editor
 from jitcore.io.models import copy_model
+from jitcore.support.progress import Progress as Progress
+from jitcore.support.progress import no_progress as no_progress
 from jitcore.verify import Samples
-
-Progress = Callable[[str, int, int], None]
-"""Called with a stage's name, the steps done, and the steps in all."""
-
-
-def no_progress(stage: str, done: int, total: int) -> None:
-    """The library is silent unless asked."""
 
 
 @dataclass(frozen=True)
