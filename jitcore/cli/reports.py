@@ -44,7 +44,7 @@ def save_reports(result: "Result", paths: Sequence[Path], model: str, output: Pa
         if path.suffix.lower() in _JSON:
             text = as_json(result.report.to_dict())
         else:
-            from jitcore.page import report_page
+            from jitcore.report.page import report_page
 
             text = report_page(result, model, output)
         write_atomically(path, text.encode())

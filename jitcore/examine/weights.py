@@ -8,7 +8,7 @@ from jitcore.io.safetensors_file import Array, SafetensorsFile
 from jitcore.io.tensors import readers
 from jitcore.passes.workspace import Progress
 from jitcore.quant import QuantizedTensor, dequantize
-from jitcore.verify.interface import counted
+from jitcore.support.text import counted
 from jitcore.verify.outputs import flatten
 
 _Reader = Callable[[], QuantizedTensor | Array]

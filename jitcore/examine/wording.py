@@ -7,8 +7,7 @@ from jitcore.examine.contents import Contents, Port
 from jitcore.examine.differences import Difference
 from jitcore.examine.findings import Findings
 from jitcore.report.summary import Line, grouped, latency_text
-from jitcore.support.text import change_in_size, columns, human_bytes, shortened
-from jitcore.verify.interface import bracketed, counted
+from jitcore.support.text import bracketed, change_in_size, columns, counted, human_bytes, shortened
 
 _MOST_PORTS, _MOST_OPERATORS, _MOST_ROWS, _MOST_NAMES = 6, 12, 8, 3
 _NAME_WIDTH = 36

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from statistics import median
 
 from jitcore.compress import TensorReport
-from jitcore.report.data import Report
+from jitcore.report.measurements import Measurements
 from jitcore.support.text import human_bytes
 from jitcore.verify.scores import names_scores
 
@@ -23,7 +23,7 @@ _SMALLEST_WEIGHTS = 4096  # bytes: less than one tensor that compression would t
 _INT8_SHARE = {"float32": "a quarter", "float16": "half", "bfloat16": "half"}
 
 
-def next_steps(report: Report) -> list[str]:
+def next_steps(report: Measurements) -> list[str]:
     """At most two suggestions, the more pressing first."""
     if report.nodes_before:
         steps = itertools.chain(_for_trust(report), _for_speed(report), _for_size(report))
@@ -31,13 +31,13 @@ def next_steps(report: Report) -> list[str]:
     return list(_without_a_graph(report))[:_MOST_STEPS]
 
 
-def judges_scores(report: Report) -> bool:
+def judges_scores(report: Measurements) -> bool:
     """Whether KL and top-1 mean anything here. For hidden states and embeddings they do not."""
     asked = report.config.metric in ("kl", "top1")
     return asked or any(map(names_scores, report.verification.outputs))
 
 
-def _for_trust(report: Report) -> Iterator[str]:
+def _for_trust(report: Measurements) -> Iterator[str]:
     check, config = report.verification, report.config
     if not check.verified and check.remedy is None:
         yield "jitcore compare ORIGINAL RESULT runs both models and shows the error."
@@ -52,7 +52,7 @@ def _for_trust(report: Report) -> Iterator[str]:
         yield "--data SAMPLES calibrates on real inputs, and shows the error on them."
 
 
-def _for_speed(report: Report) -> Iterator[str]:
+def _for_speed(report: Measurements) -> Iterator[str]:
     if report.speedup is None or report.speedup >= _SLOWER:
         return
     if report.precision_preserved:
@@ -64,7 +64,7 @@ def _for_speed(report: Report) -> Iterator[str]:
         yield "The result was slower here. --float-matmul decodes the weights once, at load."
 
 
-def _for_size(report: Report) -> Iterator[str]:
+def _for_size(report: Measurements) -> Iterator[str]:
     config, check = report.config, report.verification
     if config.max_error is not None:
         smaller = [
@@ -93,14 +93,14 @@ def _for_size(report: Report) -> Iterator[str]:
         yield f"{data}--max-error {budget}{instead} looks for a smaller mix of int4 and int8."
 
 
-def _untried(report: Report) -> Iterator[str]:
+def _untried(report: Measurements) -> Iterator[str]:
     if report.config.level < 2 and report.speedup is None:
         yield "-O 2 also fuses operators and removes Transposes."
     if report.verification.verified and report.latency is None:
         yield "--benchmark times both models."
 
 
-def _without_a_graph(report: Report) -> Iterator[str]:
+def _without_a_graph(report: Measurements) -> Iterator[str]:
     errors = [(item.error, item.name) for item in report.tensors if item.error is not None]
     if not errors:
         return

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from statistics import median
 
-from jitcore.report.data import PassReport, Report
+from jitcore.report.measurements import Measurements, PassReport
 from jitcore.report.next_steps import judges_scores, next_steps
 from jitcore.support.text import change_in_size, columns, human_bytes, printable, shortened
 from jitcore.verify import Latency, Verification
@@ -19,13 +19,13 @@ _QUOTED_OR_NUMBER = re.compile(r"'[^']*'|\d+(?:\.\d+)?")
 _FEW_ALIKE = 2
 
 
-def as_text(report: Report) -> str:
+def as_text(report: Measurements) -> str:
     pairs = [*headlines(report), *details(report), *(("Note", note) for note in notes(report))]
     lines = [f"{label:<10}{printable(text)}" for label, text in pairs]
     return "\n".join([*lines, "", *pass_table(report.passes)])
 
 
-def headlines(report: Report) -> Iterator[Line]:
+def headlines(report: Measurements) -> Iterator[Line]:
     """What matters most: size, error, verification, and what to try next."""
     check = report.verification
     yield "Size", change_in_size(report.bytes_before, report.bytes_after)
@@ -41,14 +41,14 @@ def headlines(report: Report) -> Iterator[Line]:
         yield "" if number else "Next", step
 
 
-def details(report: Report) -> Iterator[Line]:
+def details(report: Measurements) -> Iterator[Line]:
     if report.nodes_before:
         yield "Nodes", f"{report.nodes_before:,} -> {report.nodes_after:,}"
     if report.tensors:
         yield "Weights", weights_text(report)
 
 
-def notes(report: Report) -> list[str]:
+def notes(report: Measurements) -> list[str]:
     return grouped([*report.notes, *report.verification.notes])
 
 
@@ -64,7 +64,7 @@ def grouped(texts: Iterable[str]) -> list[str]:
     return shown
 
 
-def error_text(report: Report) -> str | None:
+def error_text(report: Measurements) -> str | None:
     check, kind = report.verification, "lossless" if report.precision_preserved else "lossy"
     if figures := error_figures(report):
         return f"{', '.join(figures)} ({kind})"
@@ -78,7 +78,7 @@ def error_text(report: Report) -> str | None:
     )
 
 
-def error_figures(report: Report) -> list[str]:
+def error_figures(report: Measurements) -> list[str]:
     """The errors of the outputs, each beginning with its number."""
     check, scores = report.verification, judges_scores(report)
     figures = [] if check.rel_l2 is None else [f"{check.rel_l2:.3g} relative L2"]
@@ -92,7 +92,7 @@ def error_figures(report: Report) -> list[str]:
     return figures
 
 
-def metric_name(report: Report) -> str:
+def metric_name(report: Measurements) -> str:
     metric = report.config.metric
     return metric if isinstance(metric, str) else getattr(metric, "__name__", "a function")
 
@@ -118,7 +118,7 @@ def milliseconds(value: float) -> str:
     return f"{value:,.0f} ms" if value >= 100 else f"{value:.3g} ms"
 
 
-def weights_text(report: Report) -> str:
+def weights_text(report: Measurements) -> str:
     formats = Counter(tensor.format for tensor in report.tensors if tensor.reason is None)
     parts = [f"{count:,} to {name}" for name, count in formats.items()] or ["none compressed"]
     if calibrated := sum(tensor.calibrated for tensor in report.tensors):

@@ -1,11 +1,19 @@
 """Wording that reports and the command share."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 
 def printable(text: str) -> str:
     """Escape control characters, so that a name from a model cannot steer the terminal."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def bracketed(dims: Iterable[object]) -> str:
+    return f"[{','.join(map(str, dims))}]"
 
 
 def human_bytes(count: int) -> str:

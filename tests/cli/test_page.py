@@ -13,8 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jitcore import Config, Result, optimize
-from jitcore.page import report_page
-from jitcore.page.plots import fitting_axis, linear_axis
+from jitcore.report.page import report_page
+from jitcore.report.page.plots import fitting_axis, linear_axis
 from tests.checkpoints.builders import llama
 from tests.cli.kit import jitcore, layers, renamed
 from tests.traps.kit import rand

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from jitcore.page.markup import Child, Html, tag
+from jitcore.report.page.markup import Child, Html, tag
 
 _TICKS = 4
 _LOG_BEYOND = 50  # the ratio of values that a linear axis no longer tells apart

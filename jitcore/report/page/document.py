@@ -13,12 +13,13 @@ import jitcore
 from jitcore.config import Config
 from jitcore.graph.stored import stored_tensors
 from jitcore.io.hub import is_hub_address
-from jitcore.page import graph, search, tensors
-from jitcore.page.markup import Child, Html, folded, name, section, tag, with_flags
-from jitcore.page.plots import bars
 from jitcore.report import summary
-from jitcore.report.data import Report, Result
+from jitcore.report.measurements import Measurements
 from jitcore.report.next_steps import next_steps
+from jitcore.report.page import graph, search, tensors
+from jitcore.report.page.markup import Child, Html, folded, name, section, tag, with_flags
+from jitcore.report.page.plots import bars
+from jitcore.report.result import Result
 from jitcore.support.text import human_bytes, size_ratio
 
 _MOST_NOTES = 6
@@ -57,7 +58,7 @@ def _last_part(path: str | Path) -> str:
     return Path(os.path.normpath(Path(path).absolute())).name
 
 
-def _header(report: Report, source: str, output: str) -> Html:
+def _header(report: Measurements, source: str, output: str) -> Html:
     check = report.verification
     kind = "lossless" if report.precision_preserved else "lossy"
     if check.verified:
@@ -76,7 +77,7 @@ def _header(report: Report, source: str, output: str) -> Html:
     )
 
 
-def _cards(report: Report) -> Iterator[Html]:
+def _cards(report: Measurements) -> Iterator[Html]:
     before, after = report.bytes_before, report.bytes_after
     sizes = f"from {human_bytes(before)}, {size_ratio(before, after)}"
     yield _card("Size", human_bytes(after), sizes, _pair(before, after))
@@ -94,7 +95,7 @@ def _cards(report: Report) -> Iterator[Html]:
         yield _card("Compressed", f"{done:,}", f"of {count:,} tensors", _pair(count, done))
 
 
-def _error_card(report: Report) -> Iterator[Html]:
+def _error_card(report: Measurements) -> Iterator[Html]:
     budget, error = report.config.max_error, report.verification.error
     errors = [tensor.error for tensor in report.tensors if tensor.error is not None]
     if budget is not None and error is not None:
@@ -121,7 +122,7 @@ def _pair(before: float, after: float) -> Html:
     return bars(max(before, after), ("before", before), ("after", after))
 
 
-def _advice(report: Report) -> Iterator[Html]:
+def _advice(report: Measurements) -> Iterator[Html]:
     notes = [*report.notes, *report.verification.notes]
     notes += [f"Latency is the {report.latency.description}."] if report.latency else []
     for title, texts in (("What to try next", next_steps(report)), ("Notes", notes)):

@@ -1,5 +1,5 @@
 """A report as one HTML page, with no script and nothing to fetch."""
 
-from jitcore.page.document import report_page
+from jitcore.report.page.document import report_page
 
 __all__ = ["report_page"]

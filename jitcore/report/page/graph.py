@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from jitcore.page.markup import Child, Html, folded, name, section, table, tag
-from jitcore.page.plots import bar_rows, bars, legend, measured
-from jitcore.report.data import Report
+from jitcore.report.measurements import Measurements
+from jitcore.report.page.markup import Child, Html, folded, name, section, table, tag
+from jitcore.report.page.plots import bar_rows, bars, legend, measured
 from jitcore.report.summary import PASS_COLUMNS, pass_cells
 
 _MOST_OPERATORS, _MOST_OUTPUTS = 14, 6
@@ -15,7 +15,7 @@ _OUTPUT_FIGURES = {
 }
 
 
-def operators(report: Report) -> Html | None:
+def operators(report: Measurements) -> Html | None:
     before, after = report.operators_before, report.operators_after
     counts = {op: (before.get(op, 0), after.get(op, 0)) for op in before | after}
     if not counts:
@@ -42,7 +42,7 @@ def operators(report: Report) -> Html | None:
     )
 
 
-def outputs(report: Report) -> Html | None:
+def outputs(report: Measurements) -> Html | None:
     check = report.verification
     if not check.verified:
         return None
@@ -59,7 +59,7 @@ def outputs(report: Report) -> Html | None:
     )
 
 
-def passes(report: Report) -> Html:
+def passes(report: Measurements) -> Html:
     ran = [pass_cells(item) for item in report.passes if item.applied]
     idle = [f"{item.name} ({item.reason})" for item in report.passes if not item.applied]
     rules = [
@@ -81,6 +81,6 @@ def _figure(value: float | None, key: str) -> str:
     return "" if value is None else format(value, _OUTPUT_FIGURES[key][1])
 
 
-def _adds_nodes(report: Report) -> bool:
+def _adds_nodes(report: Measurements) -> bool:
     compression = (item for item in report.passes if item.name == "weight_compression")
     return any(item.nodes_after > item.nodes_before for item in compression)

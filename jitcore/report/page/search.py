@@ -2,17 +2,24 @@
 
 from collections.abc import Sequence
 
-from jitcore.page.markup import Html, folded, section, table, tag
-from jitcore.page.plots import across, bytes_label, down, fitting_axis, legend, linear_axis, plot
-from jitcore.report.data import Report
+from jitcore.report.measurements import Measurements
+from jitcore.report.page.markup import Html, folded, section, table, tag
+from jitcore.report.page.plots import (
+    across,
+    bytes_label,
+    down,
+    fitting_axis,
+    legend,
+    linear_axis,
+    plot,
+)
 from jitcore.report.summary import metric_name
-from jitcore.support.text import human_bytes
-from jitcore.verify.interface import counted
+from jitcore.support.text import counted, human_bytes
 
 _MARGIN = 0.15  # around the points and above the budget, for labels
 
 
-def budget_search(report: Report) -> Html | None:
+def budget_search(report: Measurements) -> Html | None:
     budget, error = report.config.max_error, report.verification.error
     if budget is None or not report.trials:
         return None

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from jitcore.compress import TensorReport
 from jitcore.graph.stored import StoredTensor
-from jitcore.page.markup import Child, Html, folded, name, section, table, tag
-from jitcore.page.plots import (
+from jitcore.report.page.markup import Child, Html, folded, name, section, table, tag
+from jitcore.report.page.plots import (
     bar_rows,
     bars,
     bytes_label,
@@ -16,8 +16,7 @@ from jitcore.page.plots import (
     plot,
     skyline,
 )
-from jitcore.support.text import human_bytes
-from jitcore.verify.interface import bracketed, counted
+from jitcore.support.text import bracketed, counted, human_bytes
 
 _LARGEST, _WORST = 8, 4
 _MOST_LISTED = 5000
