@@ -2,6 +2,16 @@
 
 from jitcore.formats.layout import Layout, layout_of
 from jitcore.formats.packing import pack, unpack
-from jitcore.formats.table import FLOAT_TYPES, FORMATS, Array, Format
+from jitcore.formats.table import ALL_FORMATS, FLOAT_TYPES, FORMATS, Array, Format
 
-__all__ = ["FLOAT_TYPES", "FORMATS", "Array", "Format", "Layout", "layout_of", "pack", "unpack"]
+__all__ = [
+    "ALL_FORMATS",
+    "FLOAT_TYPES",
+    "FORMATS",
+    "Array",
+    "Format",
+    "Layout",
+    "layout_of",
+    "pack",
+    "unpack",
+]

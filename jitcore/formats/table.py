@@ -1,4 +1,4 @@
-"""One row for each format that values can be quantized to."""
+"""One row for each format that values can be stored in."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
-Scaling: TypeAlias = Literal["float32", "e8m0", "e4m3"]
+Scaling: TypeAlias = Literal["float32", "e8m0", "e4m3", "none"]
 
 SCALE_TYPES: dict[Scaling, np.dtype[Any]] = {
     "float32": np.dtype(np.float32),
@@ -39,6 +39,18 @@ class Format:
 
     scaling: Scaling = "float32"
     block_size: int | None = None  # by default; the only one allowed unless scales are float32
+
+    # The oldest opset in which onnxruntime casts the codes' type. None if it never does.
+    cast_opset: int | None = None
+
+    @property
+    def has_scales(self) -> bool:
+        return self.scaling != "none"
+
+    @property
+    def has_byte_scales(self) -> bool:
+        """Such a format also prescribes its block size."""
+        return self.scaling in ("e8m0", "e4m3")
 
     @property
     def signed(self) -> bool:
@@ -84,19 +96,33 @@ class Format:
         return (count * self.bits + 7) // 8
 
 
-def _integer(kind: type) -> Format:
-    info = ml_dtypes.iinfo(kind)  # type: ignore[no-untyped-call]
-    return Format(np.dtype(kind).name, np.dtype(kind), "integer", info.bits, info.min, info.max)
+def _integer(kind: type, *, opset: int) -> Format:
+    info, dtype = ml_dtypes.iinfo(kind), np.dtype(kind)  # type: ignore[no-untyped-call]
+    return Format(dtype.name, dtype, "integer", info.bits, info.min, info.max, cast_opset=opset)
 
 
-def _float(kind: type, nan: int | None = None, infinity: int | None = None) -> Format:
-    info = ml_dtypes.finfo(kind)  # type: ignore[no-untyped-call]
-    shared = np.dtype(kind).name, np.dtype(kind), "float", info.bits, int(info.min), int(info.max)
-    return Format(*shared, info.nmant, 1 - info.minexp, nan, infinity)  # type: ignore[arg-type]
+def _float(
+    kind: type, *, opset: int | None, nan: int | None = None, infinity: int | None = None
+) -> Format:
+    info, dtype = ml_dtypes.finfo(kind), np.dtype(kind)  # type: ignore[no-untyped-call]
+    return Format(
+        dtype.name,
+        dtype,
+        "float",
+        info.bits,
+        int(info.min),
+        int(info.max),
+        mantissa_bits=info.nmant,
+        bias=1 - info.minexp,
+        nan_code=nan,
+        infinity_code=infinity,
+        cast_opset=opset,
+    )
 
 
-_E4M3 = _float(ml_dtypes.float8_e4m3fn, nan=0x7F)
-_E2M1 = _float(ml_dtypes.float4_e2m1fn)
+_E4M3 = _float(ml_dtypes.float8_e4m3fn, opset=19, nan=0x7F)
+# ONNX has a float4 type, but onnxruntime can neither cast nor dequantize it.
+_E2M1 = _float(ml_dtypes.float4_e2m1fn, opset=None)
 
 # Quantiles of the normal distribution, from QLoRA (Dettmers et al. 2023, appendix E).
 _NORMAL_FLOAT4 = (
@@ -107,21 +133,23 @@ _NORMAL_FLOAT4 = (
 )
 _UINT4 = np.dtype(ml_dtypes.uint4)
 
-FORMATS = {
+ALL_FORMATS = {
     row.name: row
     for row in (
-        _integer(np.int8),
-        _integer(np.uint8),
-        _integer(ml_dtypes.int4),
-        _integer(ml_dtypes.uint4),
-        _integer(ml_dtypes.int2),
-        _integer(ml_dtypes.uint2),
-        _integer(np.int16),
-        _integer(np.uint16),
+        replace(_float(np.float16, opset=0), scaling="none"),
+        replace(_float(ml_dtypes.bfloat16, opset=13), scaling="none"),
+        _integer(np.int8, opset=0),
+        _integer(np.uint8, opset=0),
+        _integer(ml_dtypes.int4, opset=21),
+        _integer(ml_dtypes.uint4, opset=21),
+        _integer(ml_dtypes.int2, opset=25),
+        _integer(ml_dtypes.uint2, opset=25),
+        _integer(np.int16, opset=0),
+        _integer(np.uint16, opset=0),
         _E4M3,
-        _float(ml_dtypes.float8_e4m3fnuz, nan=0x80),
-        _float(ml_dtypes.float8_e5m2, nan=0x7E, infinity=0x7C),
-        _float(ml_dtypes.float8_e5m2fnuz, nan=0x80),
+        _float(ml_dtypes.float8_e4m3fnuz, opset=19, nan=0x80),
+        _float(ml_dtypes.float8_e5m2, opset=19, nan=0x7E, infinity=0x7C),
+        _float(ml_dtypes.float8_e5m2fnuz, opset=19, nan=0x80),
         _E2M1,
         replace(_E4M3, name="mxfp8", scaling="e8m0", block_size=32),
         replace(_E2M1, name="mxfp4", scaling="e8m0", block_size=32),
@@ -129,6 +157,9 @@ FORMATS = {
         Format("nf4", _UINT4, "codebook", 4, -1, 1, codebook=_NORMAL_FLOAT4, block_size=64),
     )
 }
+
+# What `quantize` takes. A format without scales is only a cast, and needs no kernel.
+FORMATS = {name: row for name, row in ALL_FORMATS.items() if row.has_scales}
 
 # What can be quantized, and dequantized to. The names are here because `dtype.name` is slow.
 FLOAT_TYPES: dict[np.dtype[Any], str] = {

@@ -1,0 +1,67 @@
+"""Why a tensor was not compressed, and what to know about a compressed checkpoint."""
+
+from jitcore.findings import Code, Finding
+
+
+class LeftAlone(Code):
+    """The `reason` of a tensor in a report."""
+
+    # By the settings.
+    EXCLUDED = "excluded by {pattern!r}"
+    KEPT_FLOAT = "kept in float by the plan or an override"
+    LOW_RANK = "rank below min_rank ({min_rank})"
+    FEW_ELEMENTS = "smaller than min_elements ({min_elements})"
+
+    # By its type and shape.
+    NOT_FLOAT = "not a float tensor"
+    EMPTY = "empty"
+    QUANTIZED = "already quantized"
+    ALREADY_NARROW = "already {format}"
+    SCALAR = "a scalar, and {format} needs an axis for its blocks"
+    NO_SMALLER = "its codes and scales would be no smaller"
+
+    # By its values.
+    NOT_FINITE = "holds NaN or infinity"
+    ALL_ZEROS = "all zeros"
+    BEYOND_FLOAT32 = "holds values beyond float32"
+    OVERFLOW = "would overflow {format}"
+    UNDERFLOW = "too close to zero for {format}"
+    MASK = "a mask"
+    WHOLE_NUMBERS = "a mask or a table of whole numbers"
+    SINUSOIDS = "a table of sines and cosines"
+
+    # By its place in a graph.
+    REPLACEABLE = "also an input of the model, so that callers may replace it"
+    GRAPH_OUTPUT = "an output of its graph"
+    UNUSED = "unused"
+    OTHER_READER = "read by {operator}, and not as a layer's weight"
+    SCALES = "the scales of a weight that is already quantized"
+    LEVELS = "the levels of a weight that is already quantized"
+
+    # By its place in a transformers model.
+    NOT_A_MATRIX = "not a matrix, and only Linear layers are packed"
+    EMBEDDING = "an embedding or output head, which transformers may tie"
+    ROUTER = "a router"
+    NOT_LINEAR = "not known to be a Linear layer of the model's blocks"
+    UNEVEN_BLOCKS = "blocks of {block_size} do not divide its {inputs} inputs"
+
+
+class Unfit(Exception):
+    """A tensor is to be left alone. It becomes a line of the report, and never reaches a user."""
+
+    def __init__(self, reason: Finding) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+
+class CheckpointNote(Code):
+    OWN_FORMAT = "Read the output with jitcore.load; transformers does not know its format."
+    UNKNOWN_MODEL_TYPE = (
+        "jitcore does not know the model type {model_type!r}, and took layers named as Llama's for "
+        "Linear layers. Check that from_pretrained reports no missing keys."
+    )
+    MIXED_FORMATS = "Load it without dequantize=True, which makes transformers assume one format."
+    PACKED_ENCODER = "Call the model once before `generate`, which does not unpack the encoder."
+    NEEDS_DEQUANTIZE = "It loads only in a transformers that obeys `dequantize` in config.json."
+    RESUMED = "{resumed} of {shards} shards came from an interrupted run."
+    NOT_COPIED = "Not copied: {names}."
