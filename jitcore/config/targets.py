@@ -3,7 +3,21 @@
 docs/targets.md gives each row's sources, and says which were run.
 """
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+# The opset from which onnxruntime has no kernel for an operator that it runs in earlier opsets.
+# tests/targets/test_table.py holds this to the installed build.
+_KERNELS_END = {
+    "GlobalLpPool": 22,
+    "MaxRoiPool": 22,
+    "Multinomial": 22,
+    "RandomNormal": 22,
+    "RandomNormalLike": 22,
+    "RandomUniform": 22,
+    "RandomUniformLike": 22,
+    "RoiAlign": 22,
+}
 
 
 @dataclass(frozen=True)
@@ -20,6 +34,16 @@ class Target:
     """Fused operators that run slower there than their parts."""
     missing_formats: tuple[str, ...] = ()
     """Weight formats whose type the runtime is built without."""
+    kernels_end: Mapping[str, int] = field(default_factory=_KERNELS_END.copy, hash=False)
+    """For the operators that it does not run in every opset, the first opset without them."""
+
+    def runs(self, op_type: str, opset: int) -> bool:
+        """Whether it has a kernel for an operator that ONNX defines in this opset."""
+        return op_type not in self.kernels_end or opset < self.kernels_end[op_type]
+
+    def runs_well(self, op_type: str, opset: int) -> bool:
+        """Whether a fused operator is worth building for it."""
+        return self.runs(op_type, opset) and op_type not in self.slow_operators
 
 
 _FLOAT8 = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "mxfp8")

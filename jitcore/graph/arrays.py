@@ -1,7 +1,7 @@
-"""The listed operators: those that jitcore evaluates in NumPy, with onnxruntime's answers.
+"""The operators that jitcore computes in NumPy, with the same results as onnxruntime.
 
-They are quick, and they work without onnxruntime. The ones that only move elements also take
-object arrays of symbolic dimensions.
+That is quicker than a session, and works without onnxruntime. Those that only move elements
+(`MOVERS`) also take object arrays of symbolic dimensions.
 """
 
 import functools
@@ -14,12 +14,23 @@ import onnx_ir as ir
 
 from jitcore.graph.nodes import Array, attribute
 
-Evaluator = Callable[..., Any]
+Kernel = Callable[..., Any]
 """Takes the node, then one array or None for each input."""
+
+END_OF_AXIS = 2**31 - 1
+"""Exporters write "to the end" as the largest int32 or int64, and no real axis is that long."""
+
+BAD_INPUT = (ValueError, IndexError, TypeError, ArithmeticError)
+"""What computing with a node's inputs or shapes raises where they are invalid or unknown."""
 
 
 class Undefined(ValueError):
     """ONNX leaves this result to the runtime, or the inputs are invalid."""
+
+
+def is_native(dtype: np.dtype[Any]) -> bool:
+    """Whether it is one of NumPy's own real or boolean types, and not one from ml_dtypes."""
+    return dtype.kind in "biuf" and dtype.type.__module__ == "numpy"
 
 
 def _integers(node: ir.Node, name: str, given: Array | None) -> list[int] | None:
@@ -30,7 +41,7 @@ def _integers(node: ir.Node, name: str, given: Array | None) -> list[int] | None
 
 def slice_bounds(size: int, start: int, end: int, step: int) -> range:
     """The indices that Slice takes from an axis."""
-    if step < 0 and end >= 2**31 - 1:
+    if step < 0 and end >= END_OF_AXIS:
         raise Undefined("onnxruntime reads this end as 'to the start', and ONNX as 'nothing'")
     start, end = (index + size if index < 0 else index for index in (start, end))
     if step > 0:
@@ -92,11 +103,11 @@ def _transpose(node: ir.Node, data: Array) -> Array:
     return data.transpose(attribute(node, "perm"))
 
 
-def _plain(function: Callable[..., Any]) -> Evaluator:
+def _plain(function: Callable[..., Any]) -> Kernel:
     return lambda node, *inputs: function(*inputs)
 
 
-MOVERS: dict[str, Evaluator] = {
+MOVERS: dict[str, Kernel] = {
     "Concat": _concat,
     "Expand": _expand,
     "Flatten": _flatten,
@@ -112,7 +123,7 @@ MOVERS: dict[str, Evaluator] = {
 
 def _cast(node: ir.Node, data: Array) -> Array:
     dtype = ir.DataType(attribute(node, "to")).numpy()
-    if dtype.type.__module__ != "numpy" or dtype.kind not in "biuf":
+    if not is_native(dtype):
         raise Undefined("left to onnxruntime")
     if data.dtype.kind == "f" and dtype.kind in "iu":
         limits, wide = np.iinfo(dtype), data.astype(np.float64)
@@ -145,7 +156,7 @@ def _shape(node: ir.Node, data: Array) -> Array:
     return np.array(data.shape[attribute(node, "start") : attribute(node, "end")], np.int64)
 
 
-CALCULATORS: dict[str, Evaluator] = {
+CALCULATORS: dict[str, Kernel] = {
     "Abs": _plain(np.abs),
     "Add": _plain(np.add),
     "And": _plain(np.logical_and),
@@ -171,4 +182,4 @@ CALCULATORS: dict[str, Evaluator] = {
     "Sub": _plain(np.subtract),
     "Where": _plain(np.where),
 }
-"""For NumPy's own numeric types only."""
+"""For inputs of native types only."""

@@ -8,12 +8,13 @@ import numpy as np
 import onnx_ir as ir
 
 from jitcore.graph import dims
-from jitcore.graph.arrays import CALCULATORS, MOVERS, Undefined
+from jitcore.graph.arrays import BAD_INPUT, CALCULATORS, MOVERS, Undefined
 from jitcore.graph.dims import Dim
 from jitcore.graph.facts import CONTENT_TYPES, MAX_CONTENT, Fact
 from jitcore.graph.nodes import Array, attribute
 
 _LIMITS = {ir.DataType.INT64: 2**63, ir.DataType.INT32: 2**31, ir.DataType.BOOL: 2}
+_SIZES = range(MAX_CONTENT + 1)
 
 
 def content_of(node: ir.Node, inputs: Sequence[Fact | None], output: Fact) -> Array | None:
@@ -23,7 +24,7 @@ def content_of(node: ir.Node, inputs: Sequence[Fact | None], output: Fact) -> Ar
         return None
     try:
         result = _compute(node, inputs)
-    except (ValueError, IndexError, TypeError, ArithmeticError):
+    except BAD_INPUT:
         return None
     if result is None:
         return None
@@ -32,9 +33,6 @@ def content_of(node: ir.Node, inputs: Sequence[Fact | None], output: Fact) -> Ar
     if any(isinstance(item, int) and not -limit <= item < limit for item in content.ravel()):
         return None  # it would wrap around
     return content
-
-
-_SIZES = range(MAX_CONTENT + 1)
 
 
 def _compute(node: ir.Node, inputs: Sequence[Fact | None]) -> object:

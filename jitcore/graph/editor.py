@@ -1,14 +1,18 @@
 """The one place where a graph is changed, so that names, outputs and facts stay right."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import onnx_ir as ir
 
-from jitcore import runtime
+from jitcore.config import TARGETS, Target
+from jitcore.graph.evaluate import ConstantEvaluator
 from jitcore.graph.facts import Fact
 from jitcore.graph.inference import Inference
+from jitcore.graph.internals import replace_input
 from jitcore.graph.names import Names
 from jitcore.graph.nodes import (
     Array,
@@ -22,7 +26,9 @@ from jitcore.graph.nodes import (
     walk,
 )
 from jitcore.graph.operators import schema
-from jitcore.io.spill import kept
+from jitcore.io.models import copy_model
+from jitcore.io.spill import SPILL, Spill
+from jitcore.runtime import Runtime
 
 Operand = ir.Value | np.ndarray | np.generic | None
 
@@ -32,14 +38,24 @@ MAX_GROWTH = 1024
 _SHARED_BYTES = 256
 """Equal new constants up to this size are stored once."""
 
-_MANY_INPUTS = 64
-
 
 class Editor:
-    """Builds nodes in front of an anchor, and swaps them in for old ones."""
+    """Builds nodes in front of an anchor, and swaps them in for old ones.
 
-    def __init__(self, model: ir.Model) -> None:
-        self.model = model
+    `target` decides which operators may be built. `runtime` computes the constants that NumPy
+    cannot, and without one they stay unfolded. Large new constants go to `spill`, if there is one.
+    """
+
+    def __init__(
+        self,
+        model: ir.Model,
+        target: Target = TARGETS["cpu"],
+        runtime: Runtime | None = Runtime(),  # noqa: B008
+        spill: Spill | None = None,
+    ) -> None:
+        spill = spill or model.meta.get(SPILL)
+        self.model, self.target, self.runtime, self.spill = model, target, runtime, spill
+        self.evaluator = ConstantEvaluator(model, runtime)
         self.names = Names(model.graph)
         self.names.resolve_clashes(model.graph)
         self.spare_bytes = 0
@@ -48,13 +64,22 @@ class Editor:
         """The nodes built since the anchor was last moved."""
         self.wanted_opsets: set[int] = set()
         """The opsets in which rules that matched would have found their operator."""
-        self.shunned: Collection[str] = ()
-        """Fused operators that the target runs slower than their parts."""
+        self.fingerprints: WeakKeyDictionary[ir.Value, bytes] = WeakKeyDictionary()
+        """A few elements of each weight that was checked for duplicates, so it is read once."""
         self._inference = Inference(model)
         self._anchor: ir.Node | None = None
-        self._twins: set[ir.Node] = set()
+        self._named_nodes: set[ir.Node] = set()
         self._new_constants: dict[ir.Value, ir.Value | None] = {}
         self._shared: dict[tuple[object, ...], ir.Value] = {}
+
+    def copy(self) -> "Editor":
+        """An editor of a copy of the model, with the same target, runtime and spill."""
+        return Editor(copy_model(self.model), self.target, self.runtime, self.spill)
+
+    @property
+    def scratch_folder(self) -> Path | None:
+        """Where large temporary files belong. None is the system's place."""
+        return self.spill.folder() if self.spill else None
 
     @property
     def opset(self) -> int:
@@ -64,8 +89,12 @@ class Editor:
         return Fact() if value is None else self._inference.fact(value)
 
     def offers(self, op_type: str, since: int) -> bool:
-        """Whether a fused operator may be built. Ask last: a no may raise the model's opset."""
-        if op_type in self.shunned or not runtime.runs(op_type, max(self.opset, since)):
+        """Whether a fused operator, which ONNX has `since` an opset, may be built.
+
+        If only the model's opset is in the way, `since` is added to `wanted_opsets`, and the model
+        may be raised for it. So a rule asks this last, once all else has matched.
+        """
+        if not self.target.runs_well(op_type, max(self.opset, since)):
             return False
         if self.opset < since:
             self.wanted_opsets.add(since)
@@ -92,13 +121,13 @@ class Editor:
             for new, origin in self._new_constants.items():
                 if origin is not None and origin.graph is None and new.is_initializer():
                     new.name, origin.name = origin.name, new.name
-            self.created, self._twins, self._new_constants = [], set(), {}
+            self.created, self._named_nodes, self._new_constants = [], set(), {}
         self._anchor = anchor
 
     def constant(
         self, data: Array | np.generic | ir.TensorProtocol, name: str | ir.Value | None = None
     ) -> ir.Value:
-        """Build a constant. One made from the value `name` takes its name once that is gone."""
+        """Build a constant. If `name` is a value, the constant takes its name once it is gone."""
         assert self._anchor is not None
         tensor = self._tensor(data) if isinstance(data, np.ndarray | np.generic) else data
         # In IR 3 an initializer must be an input too, which a subgraph cannot gain.
@@ -106,8 +135,8 @@ class Editor:
         key = None
         if tensor.dtype != ir.DataType.STRING and tensor.nbytes <= _SHARED_BYTES:
             key = (graph, tensor.dtype, tensor.shape.numpy(), bytes(tensor.tobytes()))
-            if (twin := self._shared.get(key)) is not None and twin.is_initializer():
-                return twin
+            if (equal := self._shared.get(key)) is not None and equal.is_initializer():
+                return equal
         origin, stem = (name, name.name) if isinstance(name, ir.Value) else (None, name)
         value = ir.Value(name=self.names.fresh(stem or "c"), const_value=tensor)
         graph.register_initializer(value)
@@ -118,7 +147,9 @@ class Editor:
 
     def _tensor(self, data: Array | np.generic) -> ir.TensorProtocol:
         tensor = _as_tensor(np.asarray(data))
-        return tensor if tensor.dtype == ir.DataType.STRING else kept(self.model, tensor)
+        if self.spill is None or tensor.dtype == ir.DataType.STRING:
+            return tensor
+        return self.spill.keep(tensor)
 
     def integers(self, values: Iterable[int]) -> ir.Value:
         return self.constant(np.array(list(values), np.int64))
@@ -166,19 +197,19 @@ class Editor:
     def like(self, node: ir.Node, *inputs: Operand, **changes: Any) -> ir.Node:
         """Build the same operator on other inputs. A change to None removes that attribute."""
         attributes = {**node.attributes, **changes}
-        twin = self.node(node.op_type, inputs, attributes, len(node.outputs), node.domain)
-        twin.overload = node.overload
-        self.named_after(twin.outputs[0], node)
-        for old, new in zip(node.outputs, twin.outputs, strict=True):
+        rebuilt = self.node(node.op_type, inputs, attributes, len(node.outputs), node.domain)
+        rebuilt.overload = node.overload
+        self.named_after(rebuilt.outputs[0], node)
+        for old, new in zip(node.outputs, rebuilt.outputs, strict=True):
             if not old.name:
                 new.name = ""  # an optional output that was not asked for
-        return twin
+        return rebuilt
 
     def named_after(self, value: ir.Value, layer: ir.Node) -> ir.Value:
         """Give the new node that makes `value` the name by which users know `layer`."""
         if (node := value.producer()) is not None:
             node.name, node.doc_string = layer.name, layer.doc_string
-            self._twins.add(node)
+            self._named_nodes.add(node)
         return value
 
     # Changing
@@ -193,13 +224,13 @@ class Editor:
     def substitute(self, old: ir.Value, new: ir.Value) -> None:
         """Make every node that reads `old` read `new`."""
         if uses := old.uses():
-            self._inference.hand_over(old, new)
+            self._inference.before_replacing(old, new)
             for node, index in uses:
-                _rewire(node, index, new)
+                replace_input(node, index, new)
             self.discard_unused([old])
 
     def hoist(self, node: ir.Node) -> None:
-        """Move a new node, whose other inputs are initializers, up to its first input."""
+        """Move a new node to just after its first input. The others must be initializers."""
         graph, maker = home_of(node), operand(node, 0).producer()
         graph.remove(node)
         if maker is not None and maker.graph is graph:
@@ -209,7 +240,7 @@ class Editor:
 
     def set_input(self, node: ir.Node, index: int, value: ir.Value | None) -> None:
         old = node.inputs[index]
-        _rewire(node, index, value)
+        replace_input(node, index, value)
         for output in node.outputs:
             self._inference.forget(output)
         self.discard_unused([old])
@@ -267,26 +298,12 @@ class Editor:
             new.name, new.doc_string = old.name, old.doc_string
             new.type, new.shape = old.type, old.shape
             new.metadata_props.update(old.metadata_props)
-            if is_new and maker and replaced and maker not in self._twins:
+            if is_new and maker and replaced and maker not in self._named_nodes:
                 maker.name = replaced.name
-        self._inference.hand_over(old, new)
+        self._inference.before_replacing(old, new)
         for reader, index in old.uses():
-            _rewire(reader, index, new)
+            replace_input(reader, index, new)
         old.replace_all_uses_with(new, replace_graph_outputs=True)
-
-
-def _rewire(node: ir.Node, index: int, value: ir.Value | None) -> None:
-    """`replace_input_with` copies inputs in a Python loop: seconds, for a Sum of thousands."""
-    if len(node.inputs) < _MANY_INPUTS or node.device_configurations:
-        node.replace_input_with(index, value)
-        return
-    inputs = list(node.inputs)
-    old, inputs[index] = inputs[index], value
-    node._inputs = tuple(inputs)
-    if old is not None:
-        old._remove_usage(node, index)
-    if value is not None:
-        value._add_usage(node, index)
 
 
 def _as_tensor(array: Array) -> ir.TensorProtocol:

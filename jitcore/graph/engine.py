@@ -7,6 +7,8 @@ from typing import TypeVar
 import onnx_ir as ir
 
 from jitcore.errors import JitcoreError
+from jitcore.findings import Finding
+from jitcore.findings.graph import RuleFailure
 from jitcore.graph.editor import Editor
 from jitcore.graph.nodes import is_op, reader_count, walk
 
@@ -20,27 +22,34 @@ What a rule builds and does not use is removed. Once it is sure to fire, it may 
 Sweep = Callable[[Editor], int]
 """A rule that needs the whole graph in view. It makes its changes and returns their number."""
 
+# Rules are taken to loop past either limit. The first alone would take hours on a large graph.
 _REWRITES_PER_NODE = 64
-# A round visits every node, so in a large graph a loop would take hours to use up the budget.
 _ROUNDS_WITHOUT_GAIN = 64
 _T = TypeVar("_T")
-_MISTAKES = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
+_BUGS = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
 
 
 class RuleFault(RuntimeError):
     """A rule raised an error, or rules kept undoing each other. The graph is no longer usable."""
 
-    def __init__(self, rule: str, cause: str) -> None:
+    def __init__(self, rule: str, cause: Finding) -> None:
         super().__init__(f"the rule {rule} {cause}")
         self.rule, self.cause = rule, cause
 
 
 class RuleSet:
-    """The rules of one pass. For a node, the first rule that returns something wins."""
+    """Rules in order. For a node, the first one that returns something wins.
 
-    def __init__(self) -> None:
+    A set starts with the rules of its `parts`. Rules for an operator precede those for any node.
+    """
+
+    def __init__(self, *parts: "RuleSet") -> None:
         self._by_operator: dict[str | None, list[Rule]] = defaultdict(list)
         self._sweeps: list[Sweep] = []
+        for part in parts:
+            self._sweeps += part._sweeps
+            for op_type, rules in part._by_operator.items():
+                self._by_operator[op_type] += rules
 
     def on(self, *op_types: str) -> Callable[[Rule], Rule]:
         """Register a rule for these standard operators or, with none given, for every node."""
@@ -61,14 +70,6 @@ class RuleSet:
         rules = [rule for listed in self._by_operator.values() for rule in listed]
         return {rule.__name__ for rule in rules} | {sweep.__name__ for sweep in self._sweeps}
 
-    def from_topics(self, *topics: str) -> "RuleSet":
-        """Return the rules that the modules of these names define."""
-        subset = RuleSet()
-        for op_type, listed in self._by_operator.items():
-            chosen = (rule for rule in listed if rule.__module__.rpartition(".")[2] in topics)
-            subset._by_operator[op_type] += chosen
-        return subset
-
     def apply(self, editor: Editor, disabled: Collection[str] = ()) -> Counter[str]:
         """Rewrite until no rule fires, and return how often each one did."""
         fired: Counter[str] = Counter()
@@ -80,13 +81,13 @@ class RuleSet:
                 fired[name] += count
                 budget -= count
                 if budget <= 0:
-                    raise RuleFault(fired.most_common(1)[0][0], "never settles")
+                    raise RuleFault(fired.most_common(1)[0][0], RuleFailure.LOOPS())
             if budget == before:
                 return +fired
             if (nodes := _count_nodes(editor)) < fewest:
                 fewest, idle_rounds, at_last_gain = nodes, 0, fired.copy()
             elif (idle_rounds := idle_rounds + 1) > _ROUNDS_WITHOUT_GAIN:
-                raise RuleFault((fired - at_last_gain).most_common(1)[0][0], "never settles")
+                raise RuleFault((fired - at_last_gain).most_common(1)[0][0], RuleFailure.LOOPS())
 
     def _round(self, editor: Editor, disabled: Collection[str]) -> Iterator[tuple[str, int]]:
         for sweep in self._sweeps:
@@ -132,12 +133,12 @@ def _guarded(rule: Callable[..., _T], *arguments: object) -> _T:
         return rule(*arguments)
     except JitcoreError:
         raise  # a weight that cannot be read, say, which is no fault of the rule
-    except _MISTAKES as error:
-        raise RuleFault(rule.__name__, f"raised {error!r}") from error
+    except _BUGS as error:
+        raise RuleFault(rule.__name__, RuleFailure.RAISED(error=repr(error))) from error
 
 
 def _is_progress(node: ir.Node, values: Sequence[ir.Value | None], editor: Editor) -> bool:
-    """An Identity that only carries an output's name would come straight back."""
+    """False for removing an Identity that the editor would insert again, to name an output."""
     if not is_op(node, "Identity") or values[0] is None or values[0] is not node.inputs[0]:
         return True
     return editor.can_bypass(node.outputs[0], values[0])

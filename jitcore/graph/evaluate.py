@@ -4,35 +4,35 @@ What is sure to be small, quick and safe is computed in this process. All else g
 with limits on its time and memory, and stays unfolded if it fails there.
 """
 
+import dataclasses
 from collections.abc import Mapping
-from contextlib import closing
 from typing import NamedTuple
+from weakref import WeakSet
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx import helper, numpy_helper
 
-from jitcore import runtime
-from jitcore.graph.arrays import CALCULATORS, MOVERS
-from jitcore.graph.hazards import is_harmless, may_grow, traps
-from jitcore.graph.nodes import Array, constant, is_op, optional, subgraphs_of
+from jitcore.graph.arrays import BAD_INPUT, CALCULATORS, MOVERS, is_native
+from jitcore.graph.hazards import is_quick, is_undefined_division, may_grow
+from jitcore.graph.nodes import Array, constant, is_op, opset_ids, optional, subgraphs_of
 from jitcore.graph.operators import RANDOM
+from jitcore.runtime import Fault, Limits, RunError, Runtime
 
 _MAX_LOOP_TURNS = 10_000
-_INVALID_INPUT = (ValueError, IndexError, TypeError, ArithmeticError, MemoryError)
 
 _MAX_SECONDS = 10
-_MAX_FAULTS = 3  # in one model; then nothing more is sent to a worker
+_MAX_FAULTS = 3  # after this many crashes or timeouts, no more nodes are sent to a worker
 _WORKING_BYTES = 256 << 20
-_FAULTS = "jitcore.folding_faults"  # a count, in the `meta` of a node and of its model
 
 
-class Bounds(NamedTuple):
-    """The most bytes that a node's outputs may take, and whether inference vouches for that."""
+class SizeLimit(NamedTuple):
+    """The most bytes that a node's outputs may take."""
 
     nbytes: int
-    is_sure: bool
+    is_met: bool
+    """Whether the inferred shapes already prove that they fit."""
 
 
 def is_deterministic(node: ir.Node) -> bool:
@@ -57,61 +57,77 @@ def may_fold(node: ir.Node) -> bool:
     return is_deterministic(node) and all(map(may_fold, inner))
 
 
-def evaluate(
-    node: ir.Node, known: Mapping[ir.Value, Array], model: ir.Model, bounds: Bounds
-) -> list[Array | None] | None:
-    """Return one array for each output in use, or None if the node cannot be computed here.
+class ConstantEvaluator:
+    """Computes the constant nodes of one model, and remembers which of them failed in a worker."""
 
-    `known` holds every value that the node reads, those that its subgraphs capture included.
-    """
-    inputs = [None if value is None else known[value] for value in node.inputs]
-    if traps(node, inputs):
-        return None
-    fits = bounds.is_sure or not may_grow(node, inputs, bounds.nbytes)
-    if fits and (result := _in_numpy(node, inputs)) is not None:
-        return [result]
-    if fits and is_harmless(node, inputs):
-        return _in_runtime(node, known, model.opset_imports, None)
-    if node.meta.get(_FAULTS) or model.meta.get(_FAULTS, 0) >= _MAX_FAULTS:
-        return None
-    memory = _WORKING_BYTES + 4 * (bounds.nbytes + sum(array.nbytes for array in known.values()))
-    limits = runtime.Limits(most_seconds=_MAX_SECONDS, memory_bytes=memory)
-    try:
-        results = _in_runtime(node, known, model.opset_imports, limits)
-    except runtime.Fault:
-        results, model.meta[_FAULTS] = None, model.meta.get(_FAULTS, 0) + 1
-    if results is None or sum(a.nbytes for a in results if a is not None) > bounds.nbytes:
-        node.meta[_FAULTS] = 1  # each later round, and each reader, would try it again
-        return None
-    return results
+    def __init__(self, model: ir.Model, runtime: Runtime | None) -> None:
+        self._model, self._runtime = model, runtime
+        self._failed: WeakSet[ir.Node] = WeakSet()  # every later round would try them again
+        self._faults = 0
+
+    def evaluate(
+        self, node: ir.Node, known: Mapping[ir.Value, Array], limit: SizeLimit
+    ) -> list[Array | None] | None:
+        """Return one array for each output in use, or None if the node cannot be computed.
+
+        `known` holds every value that the node reads, those that its subgraphs capture included.
+        """
+        inputs = [None if value is None else known[value] for value in node.inputs]
+        if is_undefined_division(node, inputs):
+            return None
+        fits = limit.is_met or not may_grow(node, inputs, limit.nbytes)
+        if fits and (result := _in_numpy(node, inputs)) is not None:
+            return [result]
+        if fits and is_quick(node, inputs):
+            return self._in_runtime(node, known, None)
+        if node in self._failed or self._faults >= _MAX_FAULTS:
+            return None
+        memory = _WORKING_BYTES + 4 * (limit.nbytes + sum(a.nbytes for a in known.values()))
+        limits = Limits(most_seconds=_MAX_SECONDS, memory_bytes=memory)
+        results = self._in_runtime(node, known, limits)
+        if results is None or sum(a.nbytes for a in results if a is not None) > limit.nbytes:
+            self._failed.add(node)
+            return None
+        return results
+
+    def _in_runtime(
+        self, node: ir.Node, known: Mapping[ir.Value, Array], limits: Limits | None
+    ) -> list[Array | None] | None:
+        """In a worker if there are `limits`, and else in this process."""
+        if self._runtime is None or self._runtime.version is None:
+            return None
+        model, feed = _as_model(node, known, opset_ids(self._model))
+        runtime = dataclasses.replace(self._runtime, threads=1)  # sums keep one order
+        try:
+            with runtime.session(
+                model, optimize=False, limits=limits or Limits(), in_process=limits is None
+            ) as session:
+                results = session.run(feed)
+        except RunError as error:
+            self._faults += isinstance(error, Fault)
+            return None
+        if not all(isinstance(result, np.ndarray) for result in results.values()):
+            return None  # a sequence, a map or an optional cannot be stored as a constant
+        return [results.get(value.name or "") for value in node.outputs]
 
 
 def _in_numpy(node: ir.Node, inputs: list[Array | None]) -> Array | None:
-    evaluator = MOVERS.get(node.op_type)
-    if evaluator is None and all(array is not None and _is_plain(array) for array in inputs):
-        evaluator = CALCULATORS.get(node.op_type)
-    if evaluator is None or node.domain:
+    kernel = MOVERS.get(node.op_type)
+    if kernel is None and all(array is not None and is_native(array.dtype) for array in inputs):
+        kernel = CALCULATORS.get(node.op_type)
+    if kernel is None or node.domain:
         return None
     try:
         with np.errstate(all="ignore"):
-            return np.asarray(evaluator(node, *inputs))
-    except _INVALID_INPUT:
+            return np.asarray(kernel(node, *inputs))
+    except (*BAD_INPUT, MemoryError):
         return None
 
 
-def _is_plain(array: Array) -> bool:
-    return array.dtype.kind in "biuf" and array.dtype.type.__module__ == "numpy"
-
-
-def _in_runtime(
-    node: ir.Node,
-    known: Mapping[ir.Value, Array],
-    opsets: Mapping[str, int],
-    limits: runtime.Limits | None,
-) -> list[Array | None] | None:
-    """In a worker if there are `limits`. Raises Fault."""
-    if runtime.version() is None:
-        return None
+def _as_model(
+    node: ir.Node, known: Mapping[ir.Value, Array], imports: list[onnx.OperatorSetIdProto]
+) -> tuple[bytes, dict[str, Array]]:
+    """A model of this one node, and its feed."""
     graph = helper.make_graph(
         [ir.serde.serialize_node(node)],
         "constant",
@@ -127,21 +143,6 @@ def _in_runtime(
             element = ir.DataType.from_numpy(array.dtype).value
             graph.input.append(helper.make_tensor_value_info(name, element, array.shape))
             feed[name] = array
-    imports = [helper.make_opsetid(domain, version) for domain, version in opsets.items()]
     ir_version = max(4, helper.find_min_ir_version_for(imports, ignore_unknown=True))
     model = helper.make_model(graph, opset_imports=imports, ir_version=ir_version)
-    source = model.SerializeToString()
-    try:
-        if limits is None:
-            results = runtime.LocalSession(source, optimize=False, threads=1).run(feed)
-        else:
-            session = runtime.Session(source, optimize=False, threads=1, limits=limits)
-            with closing(session):
-                results = session.run(feed)
-    except runtime.Fault:
-        raise
-    except runtime.RunError:
-        return None
-    if not all(isinstance(result, np.ndarray) for result in results.values()):
-        return None  # a sequence, a map or an optional cannot be stored as a constant
-    return [results.get(value.name or "") for value in node.outputs]
+    return model.SerializeToString(), feed

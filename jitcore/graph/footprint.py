@@ -1,11 +1,13 @@
-"""Whether onnxruntime can load a model. Trying and failing would starve the whole machine."""
+"""Whether there is memory for onnxruntime to load a model. Trying could starve the machine."""
 
 import onnx_ir as ir
 
-from jitcore import runtime
+from jitcore.findings import Finding
+from jitcore.findings.graph import Footprint
 from jitcore.graph.inference import Inference
-from jitcore.graph.nodes import defined_in, graphs_in, is_op, reads, tensor_of, walk
+from jitcore.graph.nodes import bodies_of, defined_in, graphs_in, is_op, reads, tensor_of, walk
 from jitcore.memory.limits import memory_left
+from jitcore.runtime import stop_idle_workers
 
 # onnxruntime repacks each matrix, and its allocator holds on to some of what it frees.
 _SLACK = 1.25
@@ -17,10 +19,9 @@ def runtime_bytes(model: ir.Model) -> int:
     It computes whatever follows from constants, such as the steps of a decoder, and holds all of
     that at once.
     """
-    graphs = [model.graph, *(function.graph for function in model.functions.values())]
     sizes = {
         value: tensor.nbytes * (1 if graph is model.graph else 2)  # an inner graph is copied
-        for outer in graphs
+        for outer in bodies_of(model)
         for graph in graphs_in(outer)
         for value in defined_in(graph)
         if (tensor := tensor_of(value) if value.producer() else value.const_value) is not None
@@ -33,12 +34,12 @@ def runtime_bytes(model: ir.Model) -> int:
     return int(_SLACK * sum(sizes.values())) + 2 * max(sizes.values(), default=0)
 
 
-def memory_shortage(*models: ir.Model) -> str | None:
+def memory_shortage(*models: ir.Model) -> Finding | None:
     """Say how much is needed and how much is left, if these models do not fit side by side."""
     needed, left = sum(map(runtime_bytes, models)), memory_left()
     if left is not None and needed > left:
-        runtime.stop_idle_workers()
+        stop_idle_workers()
         left = memory_left()
     if left is None or needed <= left:
         return None
-    return f"onnxruntime would need about {needed / 1e6:,.0f} MB, and {left / 1e6:,.0f} MB are left"
+    return Footprint.TOO_LARGE(needed_mb=needed / 1e6, left_mb=left / 1e6)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from jitcore.graph.arrays import BAD_INPUT
 from jitcore.graph.nodes import Array, attribute, is_op
 from jitcore.graph.operators import ARITHMETIC, COMPARISONS, REDUCTIONS, SOFTMAXES, UNARY
 
@@ -13,23 +14,23 @@ Inputs = Sequence[Array | None]
 
 _BROADCASTING = ARITHMETIC | COMPARISONS | {"Where"}
 # Their outputs are at most a few times as large as their inputs.
-_MODEST = UNARY.union(
+_BOUNDED_OUTPUT = UNARY.union(
     REDUCTIONS,
     SOFTMAXES,
     ("ArgMax", "ArgMin", "Cast", "CastLike", "Clip", "Compress", "CumSum", "EyeLike", "Flatten"),
     ("GatherElements", "IsInf", "IsNaN", "NonZero", "QuantizeLinear", "Reshape", "ScatterElements"),
     ("ScatterND", "Shape", "Size", "Slice", "Split", "Squeeze", "Transpose", "Trilu", "Unsqueeze"),
 )
-# Their time goes with the size of their inputs and outputs.
-_LINEAR = _MODEST.union(
+# Their time is proportional to the size of their inputs and outputs.
+_LINEAR_TIME = _BOUNDED_OUTPUT.union(
     _BROADCASTING, ("Concat", "ConstantOfShape", "Expand", "Gather", "Range", "Tile")
 )
 _MAX_PRODUCT_ELEMENTS = 1 << 20
 _WIDEST_ELEMENT = 8
 
 
-def traps(node: ir.Node, inputs: Inputs) -> bool:
-    """Whether this is an integer division that has no result, and stops most processors."""
+def is_undefined_division(node: ir.Node, inputs: Inputs) -> bool:
+    """Whether this is an integer division by zero, or of the minimum by -1: x86 traps on both."""
     if not is_op(node, "Div", "Mod") or len(inputs) != 2:
         return False
     a, b = inputs
@@ -45,11 +46,11 @@ def may_grow(node: ir.Node, inputs: Inputs, nbytes: int) -> bool:
     arrays = [array for array in inputs if array is not None]
     if node.domain or any(not array.size and max(array.shape) > nbytes for array in arrays):
         return True
-    if node.op_type in _MODEST:
+    if node.op_type in _BOUNDED_OUTPUT:
         return False
     try:
         return not _elements(node, arrays) * _WIDEST_ELEMENT <= nbytes
-    except (ValueError, IndexError, TypeError, ArithmeticError):
+    except BAD_INPUT:
         return True
 
 
@@ -70,8 +71,8 @@ def _elements(node: ir.Node, arrays: Sequence[Array]) -> float:
     return math.inf
 
 
-def is_harmless(node: ir.Node, inputs: Inputs) -> bool:
-    """Whether onnxruntime is sure to come back soon, given that the outputs are not huge."""
+def is_quick(node: ir.Node, inputs: Inputs) -> bool:
+    """Whether onnxruntime is sure to finish soon, given that the outputs are not huge."""
     sizes = [array.size for array in inputs if array is not None]
     if node.domain or not all(sizes):  # kernels divide by the sizes of their inputs
         return False
@@ -79,4 +80,4 @@ def is_harmless(node: ir.Node, inputs: Inputs) -> bool:
         return sum(sizes) <= _MAX_PRODUCT_ELEMENTS
     if node.op_type == "Pad":
         return bool(attribute(node, "mode", "constant") == "constant")
-    return node.op_type in _LINEAR
+    return node.op_type in _LINEAR_TIME

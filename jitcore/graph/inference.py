@@ -11,6 +11,7 @@ import onnx_ir as ir
 from onnx import helper
 
 from jitcore.graph import dims
+from jitcore.graph.arrays import BAD_INPUT
 from jitcore.graph.contents import content_of
 from jitcore.graph.dims import Dim
 from jitcore.graph.evaluate import may_fold
@@ -20,14 +21,13 @@ from jitcore.graph.nodes import (
     axis_name,
     constant,
     is_op,
+    opset_ids,
     reads,
     subgraphs_of,
     tensor_of,
 )
 from jitcore.graph.operators import schema
 from jitcore.graph.shapes import SHAPE_RULES, Call, element_type
-
-_CANNOT_TELL = (ValueError, IndexError, TypeError, ArithmeticError)
 
 
 class Inference:
@@ -62,8 +62,8 @@ class Inference:
             if self._facts.pop(current, None) is not None:
                 pending += [output for node in current.consumers() for output in node.outputs]
 
-    def hand_over(self, old: ir.Value, new: ir.Value) -> None:
-        """Call before the readers of `old` go over to `new`. What cannot change is kept."""
+    def before_replacing(self, old: ir.Value, new: ir.Value) -> None:
+        """Call before the readers of `old` switch to `new`. Facts that still hold are kept."""
         if old not in self._facts:
             return
         if self._look_alike(old, new):
@@ -71,7 +71,7 @@ class Inference:
             return
         self.forget(old)
         if self.fact(new).dtype is None:
-            self.forget(new)  # it may have been given the annotation of `old` since
+            self.forget(new)  # its type may now be known, from the annotation of `old`
 
     def _look_alike(self, a: ir.Value, b: ir.Value) -> bool:
         """Whether they agree in all that inference reads of an input."""
@@ -118,7 +118,7 @@ class Inference:
             facts = [pooled, Fact(ir.DataType.INT64, pooled.shape)]
         elif subgraphs_of(node):
             facts = [Fact()] * len(node.outputs)
-        elif _is_disputed(call):
+        elif _onnx_may_be_wrong(call):
             (found,) = self._by_onnx(call)
             sizes = None if found.rank is None else tuple(map(call.unknown, range(found.rank)))
             facts = [Fact(found.dtype, sizes)]
@@ -163,7 +163,7 @@ class Inference:
             types[value.name] = helper.make_tensor_type_proto(fact.dtype.value, shape)
             if (tensor := tensor_of(value)) is not None and tensor.size <= MAX_CONTENT:
                 data[value.name] = ir.serde.serialize_tensor(tensor)
-        imports = [helper.make_opsetid(domain, version) for domain, version in opsets.items()]
+        imports = opset_ids(self._model)
         try:
             found = onnx.shape_inference.infer_node_outputs(
                 definition, ir.serde.serialize_node(node), types, data, opset_imports=imports
@@ -194,7 +194,7 @@ def _dtype(value: ir.Value) -> ir.DataType | None:
 def _by_rule(call: Call) -> Fact:
     try:
         shape = SHAPE_RULES[call.node.op_type](call)
-    except _CANNOT_TELL:
+    except BAD_INPUT:
         shape = None
     if shape is None or any(isinstance(dim, int) and dim < 0 for dim in shape):
         return Fact(element_type(call))
@@ -210,7 +210,7 @@ def _stretches_to_sizes(call: Call) -> bool:
     )
 
 
-def _is_disputed(call: Call) -> bool:
+def _onnx_may_be_wrong(call: Call) -> bool:
     """Whether onnx may infer other sizes than onnxruntime computes."""
     node = call.node
     if is_op(node, "NonZero"):

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from jitcore.errors import InvalidModel
 from jitcore.graph.editor import MAX_GROWTH, Editor
 from jitcore.graph.names import Names
-from jitcore.graph.nodes import is_op, subgraphs_of, walk
+from jitcore.graph.nodes import bodies_of, is_op, subgraphs_of, walk
 from jitcore.io.decode import MAX_SUBGRAPH_DEPTH
 
 MAX_INLINED_NODES = 1_000_000
@@ -16,7 +16,7 @@ _ALWAYS_INLINED_NODES = 50_000
 _MAX_EXPANSION = 200  # a model calls each function about once a layer
 
 
-class _Weights:
+class _SharedWeights:
     """Holds the functions' large constants in the main graph, so that all calls share each."""
 
     def __init__(self, editor: Editor) -> None:
@@ -38,7 +38,7 @@ class _Copier:
     """Copies nodes under fresh names. A value that is not bound is an outer one, and stays."""
 
     def __init__(
-        self, names: Names, arguments: Mapping[str, ir.Attr], weights: _Weights | None = None
+        self, names: Names, arguments: Mapping[str, ir.Attr], weights: _SharedWeights | None = None
     ) -> None:
         self.bound: dict[ir.Value | None, ir.Value | None] = {}
         self._names, self._arguments, self._weights = names, arguments, weights
@@ -120,7 +120,7 @@ def inline_functions(editor: Editor) -> int:
     model, calls = editor.model, 0
     if not model.functions or not can_inline(model):
         return 0
-    pending, weights = list(walk(model.graph)), _Weights(editor)
+    pending, weights = list(walk(model.graph)), _SharedWeights(editor)
     while pending:
         call = pending.pop()
         function = model.functions.get(call.op_identifier())
@@ -145,8 +145,7 @@ def inline_functions(editor: Editor) -> int:
 
 def can_inline(model: ir.Model) -> bool:
     """Whether the inlined model would be of a size to work on, and shallow enough to be read."""
-    bodies = [model.graph, *(function.graph for function in model.functions.values())]
-    stored = sum(1 for body in bodies for _ in walk(body))
+    stored = sum(1 for body in bodies_of(model) for _ in walk(body))
     most = min(max(_ALWAYS_INLINED_NODES, _MAX_EXPANSION * stored), MAX_INLINED_NODES)
     return inlined_size(model) <= most and _inlined_depth(model) <= MAX_SUBGRAPH_DEPTH
 

@@ -4,8 +4,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
+
+from jitcore.graph.internals import use_count
 
 Array = NDArray[Any]
 
@@ -42,8 +45,7 @@ def exclusively_from(value: ir.Value | None, *op_types: str) -> ir.Node | None:
 
 def reader_count(value: ir.Value) -> int:
     """How many node inputs read the value, plus one if it is a graph output."""
-    # Value.uses() copies the collection, which is quadratic on a widely shared constant.
-    return len(value._uses) + value.is_graph_output()
+    return use_count(value) + value.is_graph_output()
 
 
 def operand(node: ir.Node, index: int) -> ir.Value:
@@ -110,6 +112,11 @@ def graphs_in(graph: ir.Graph) -> Iterator[ir.Graph]:
             yield from graphs_in(inner)
 
 
+def bodies_of(model: ir.Model) -> list[ir.Graph]:
+    """The main graph, and the body of each local function."""
+    return [model.graph, *(function.graph for function in model.functions.values())]
+
+
 def defined_in(graph: ir.Graph) -> Iterator[ir.Value]:
     """The values of this graph alone."""
     yield from graph.inputs
@@ -127,6 +134,11 @@ def home_of(item: ir.Node | ir.Value) -> ir.Graph:
 def opset_of(model: ir.Model) -> int:
     """The version of the standard domain, or 0 for a model that does not import it."""
     return model.opset_imports.get("", 0)
+
+
+def opset_ids(model: ir.Model) -> list[onnx.OperatorSetIdProto]:
+    """The model's imports, as onnx's own functions take them."""
+    return [onnx.helper.make_opsetid(*entry) for entry in model.opset_imports.items()]
 
 
 def reads(node: ir.Node) -> list[ir.Value]:

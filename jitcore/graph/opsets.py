@@ -10,17 +10,26 @@ import numpy as np
 import onnx_ir as ir
 from onnx import helper
 
-from jitcore import runtime
+from jitcore.findings import Finding
+from jitcore.findings.graph import OpsetObstacle
 from jitcore.graph.editor import Editor
 from jitcore.graph.engine import Replacement
 from jitcore.graph.inlining import can_inline, inline_functions
-from jitcore.graph.nodes import attribute, constant, operand, opset_of, optional, reader_count, walk
+from jitcore.graph.nodes import (
+    attribute,
+    bodies_of,
+    constant,
+    operand,
+    optional,
+    reader_count,
+    walk,
+)
 from jitcore.graph.operators import OLDEST_OPSET, REDUCTIONS, SOFTMAXES
 
 Adapter = Callable[[ir.Node, Editor], Replacement]
 
 _ADAPTERS: dict[str, list[tuple[int, Adapter]]] = defaultdict(list)
-"""For each operator whose form or meaning changed: in which opsets, and how to reach today's."""
+"""For each operator whose form or meaning changed: the opsets that changed it, and its adapter."""
 
 # Experimental operators, which onnx has forgotten and onnxruntime runs up to opset 9.
 _WITHDRAWN = (
@@ -32,42 +41,38 @@ _WITHDRAWN = (
     "Scale",
     "ScaledTanh",
 )
+_COORDINATES = "coordinate_transformation_mode"
 
 
-def obstacle(editor: Editor, opset: int) -> str | None:
+def obstacle(editor: Editor, opset: int) -> Finding | None:
     """Why the model cannot be raised to `opset`, or None if it can."""
     model, old = editor.model, editor.opset
     if old >= opset:
         return None
     if 0 < old < OLDEST_OPSET:
-        return f"its opset {old} is older than {OLDEST_OPSET}"
+        return OpsetObstacle.TOO_OLD(opset=old, oldest=OLDEST_OPSET)
     if model.functions and not can_inline(model):
-        return "its functions are too large to inline"
+        return OpsetObstacle.LARGE_FUNCTIONS()
     for node in _standard_nodes(model):
-        if reason := _obstacle_at(node, old, opset):
-            return f"{node.op_type} {reason}"
-    return runtime_gap(model, opset)
+        if _is_redefined(node, old, opset):
+            return OpsetObstacle.REDEFINED(op_type=node.op_type, opset=opset)
+        if node.op_type in _WITHDRAWN and old < 10 <= opset:
+            return OpsetObstacle.WITHDRAWN(op_type=node.op_type, opset=10)
+    return runtime_gap(editor, opset)
 
 
-def runtime_gap(model: ir.Model, opset: int) -> str | None:
-    """Why onnxruntime would no longer run the model if it were raised to `opset`."""
-    old = opset_of(model)
-    if old >= opset:
-        return None
-    if opset > (runtime.max_opset() or opset):
-        return f"onnxruntime {runtime.version()} loads opset {runtime.max_opset()} at most"
-    # The adapters of Upsample and Scatter write the operators that replaced them.
-    for op_type in sorted(
-        {node.op_type for node in _standard_nodes(model)} - {"Upsample", "Scatter"}
-    ):
-        if runtime.runs(op_type, old) and not runtime.runs(op_type, opset):
-            return f"onnxruntime has no {op_type} in opset {opset}"
+def runtime_gap(editor: Editor, opset: int) -> Finding | None:
+    """Why the target would no longer run the model if it were raised to `opset`."""
+    if isinstance(editor, ir.Model):
+        editor = Editor(editor)
+    for op_type in sorted({node.op_type for node in _standard_nodes(editor.model)}):
+        if editor.target.runs(op_type, editor.opset) and not editor.target.runs(op_type, opset):
+            return OpsetObstacle.NO_KERNEL(op_type=op_type, opset=opset)
     return None
 
 
 def _standard_nodes(model: ir.Model) -> Iterator[ir.Node]:
-    for graph in (model.graph, *(function.graph for function in model.functions.values())):
-        yield from (node for node in walk(graph) if not node.domain)
+    return (node for body in bodies_of(model) for node in walk(body) if not node.domain)
 
 
 def raise_opset(editor: Editor, opset: int) -> None:
@@ -90,12 +95,14 @@ def raise_opset(editor: Editor, opset: int) -> None:
     editor.move_to(None)
 
 
-def _obstacle_at(node: ir.Node, old: int, new: int) -> str | None:
+def _is_redefined(node: ir.Node, old: int, new: int) -> bool:
+    """Whether the node's meaning changed between the opsets in a way that no adapter makes up."""
+
     def crosses(op_type: str, version: int) -> bool:
         return node.op_type == op_type and old < version <= new
 
     has_more_outputs = any(map(reader_count, node.outputs[1:]))
-    redefined = (
+    return bool(
         crosses("Scan", 9)
         or crosses("MeanVarianceNormalization", 9)
         or crosses("GroupNormalization", 21)
@@ -110,14 +117,6 @@ def _obstacle_at(node: ir.Node, old: int, new: int) -> str | None:
             and attribute(node, "count_include_pad")
         )
     )
-    if redefined:
-        return f"means something else in opset {new}"
-    if node.op_type in _WITHDRAWN and old < 10 <= new:
-        return "was withdrawn in opset 10"
-    return None
-
-
-_COORDINATES = "coordinate_transformation_mode"
 
 
 def _changed_in(version: int, *op_types: str) -> Callable[[Adapter], Adapter]:

@@ -10,14 +10,11 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from jitcore.graph import dims
-from jitcore.graph.arrays import Undefined, slice_bounds
+from jitcore.graph.arrays import END_OF_AXIS, Undefined, slice_bounds
 from jitcore.graph.dims import Dim, Shape
-from jitcore.graph.facts import Fact
+from jitcore.graph.facts import MAX_CONTENT, Fact
 from jitcore.graph.nodes import attribute
 from jitcore.graph.operators import ARITHMETIC, COMPARISONS, REDUCTIONS, SOFTMAXES, UNARY
-
-# Exporters write "to the end" as the largest int32 or int64, and no real axis is that long.
-END_OF_AXIS = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -66,7 +63,7 @@ class Call:
         if self.fact(index).content is not None:
             return self.elements(index)
         (length,) = self.shape(index)
-        if not isinstance(length, int) or length > 64:
+        if not isinstance(length, int) or length > MAX_CONTENT:
             raise Undefined("the rank is not known")
         return [dims.symbol("element", self.node.outputs[0], i) for i in range(length)]
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from jitcore.graph.nodes import graphs_in
+from jitcore.graph.nodes import bodies_of, graphs_in
 
 _TENSOR = ir.AttributeType.TENSOR
 _NUMBER_LISTS = {ir.AttributeType.FLOATS: ("float32", 4), ir.AttributeType.INTS: ("int64", 8)}
@@ -23,7 +23,7 @@ class StoredTensor:
 
 def stored_tensors(model: ir.Model) -> Iterator[StoredTensor]:
     """Dense initializers, constants and long attributes, in subgraphs and functions too."""
-    for outer in (model.graph, *(function.graph for function in model.functions.values())):
+    for outer in bodies_of(model):
         for graph in graphs_in(outer):
             for name, value in graph.initializers.items():
                 if value.const_value is not None:

@@ -119,12 +119,6 @@ class _Extent:
         return data
 
 
-def kept(model: ir.Model, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-    """A tensor that was computed for `model`, moved to disk if the model has a Spill."""
-    spill: Spill | None = model.meta.get(SPILL)
-    return tensor if spill is None else spill.keep(tensor)
-
-
 def scratch_folder(model: ir.Model) -> Path | None:
     """The folder for large temporary files about `model`, or None for the system's."""
     spill: Spill | None = model.meta.get(SPILL)

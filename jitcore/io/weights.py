@@ -76,7 +76,7 @@ class _Borrowed(ir.Tensor[Array]):
         return _in_memory, (self.numpy(), self.dtype, *labels)
 
     def __repr__(self) -> str:
-        return f"{self._repr_base()}(name={self.name!r})"
+        return f"{type(self).__name__}<{self.dtype},{self.shape}>(name={self.name!r})"
 
 
 class FileTensor(_Borrowed):

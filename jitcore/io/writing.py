@@ -33,10 +33,10 @@ def to_proto(model: ir.Model) -> onnx.ModelProto:
 
 def serialized_size(model: ir.Model) -> int:
     """Return the exact bytes of the model as one protobuf, without reading any large tensor."""
-    return wire.total_size(_Layout(model, external=False).pieces())
+    return wire.total_size(_TensorPlacement(model, external=False).pieces())
 
 
-class _Layout:
+class _TensorPlacement:
     """Where each tensor of a model goes: into the skeleton, a gap in it, or the data file."""
 
     def __init__(self, model: ir.Model, *, external: bool) -> None:
@@ -111,20 +111,22 @@ class StagedModel:
     """
 
     def __init__(
-        self, layout: _Layout, folder: Path, destination: Path | None, data_name: str
+        self, placement: _TensorPlacement, folder: Path, destination: Path | None, data_name: str
     ) -> None:
-        self._layout = layout
+        self._placement = placement
         self._folder = folder
         self._destination = destination
-        self._data = folder / data_name if layout.data_size else None
+        self._data = folder / data_name if placement.data_size else None
         self._committed = False
         self.path = folder / "model.onnx"
-        self.size = self._write_model(self.path, data_name) + layout.data_size
+        self.size = self._write_model(self.path, data_name) + placement.data_size
         if self._data:
-            atomic.write_chunks(self._data, layout.data_chunks(), lasting=destination is not None)
+            atomic.write_chunks(
+                self._data, placement.data_chunks(), lasting=destination is not None
+            )
 
     def _write_model(self, path: Path, location: str) -> int:
-        pieces = self._layout.pieces(location)
+        pieces = self._placement.pieces(location)
         size = wire.total_size(pieces)
         if size > MAX_INLINE_BYTES:
             raise WriteError(
@@ -132,7 +134,7 @@ class StagedModel:
                 "Let large weights go to external data."
             )
         lasting = self._destination is not None
-        atomic.write_chunks(path, self._layout.model_chunks(pieces), lasting=lasting)
+        atomic.write_chunks(path, self._placement.model_chunks(pieces), lasting=lasting)
         return size
 
     def commit(self) -> None:
@@ -183,17 +185,22 @@ class StagedModel:
 
 @contextmanager
 def stage_model(
-    model: ir.Model, destination: StrPath | None, *, external_data: bool | None = None
+    model: ir.Model,
+    destination: StrPath | None,
+    *,
+    external_data: bool | None = None,
+    scratch: Path | None = None,
 ) -> Iterator[StagedModel]:
     """Write `model` to a staging folder, which is removed on leaving; `commit()` publishes it.
 
-    Without a destination the folder is a temporary one. `external_data=None` moves the weights to
-    a second file when the model is over 2 GB. Raises WriteError.
+    Without a destination the folder lies in `scratch`, or else among the system's temporary files.
+    `external_data=None` moves the weights to a second file when the model is over 2 GB. Raises
+    WriteError.
     """
     try:
-        layout = _Layout(model, external=bool(external_data))
-        if external_data is None and wire.total_size(layout.pieces()) > MAX_INLINE_BYTES:
-            layout = _Layout(model, external=True)
+        placement = _TensorPlacement(model, external=bool(external_data))
+        if external_data is None and wire.total_size(placement.pieces()) > MAX_INLINE_BYTES:
+            placement = _TensorPlacement(model, external=True)
     except EncodeError as error:
         raise WriteError(f"The model is over 2 GB even without its weights: {error}") from error
     target, data_name = None, "model.onnx.data"
@@ -201,14 +208,14 @@ def stage_model(
         target = as_path(destination).absolute()
         with atomic.reporting(target):
             atomic.check_replaceable(target)
-            if layout.data_size:
+            if placement.data_size:
                 # Runtimes look for the data beside the path they are given, so a link is replaced.
                 data_name = _data_name(target, model.meta.get(ORIGIN))
             else:
                 target = atomic.follow_link(target)
-    with atomic.staging_folder(target, scratch_folder(model)) as folder:
+    with atomic.staging_folder(target, scratch or scratch_folder(model)) as folder:
         with atomic.reporting(target or folder):
-            staged = StagedModel(layout, folder, target, data_name)
+            staged = StagedModel(placement, folder, target, data_name)
         yield staged
 
 

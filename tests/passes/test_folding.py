@@ -1,7 +1,8 @@
+import sys
+
 import numpy as np
 
 import jitcore
-from jitcore import runtime
 from tests.graphs import fired, ops, rewrite
 from tests.traps.kit import CASES, build, f32, i64, rand
 
@@ -13,8 +14,8 @@ def test_constant_inputs_fold_in_numpy_and_in_the_runtime():
     assert ops(rewrite(model, x=[(3,)]).model) == ["Add"]
 
 
-def test_without_the_runtime_only_listed_operators_fold_and_the_report_says_so(monkeypatch):
-    monkeypatch.setattr(runtime, "version", lambda: None)
+def test_without_the_runtime_only_numpys_operators_fold_and_the_report_says_so(monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
     model = build(
         "(float[3] x) => (float[3] y) { a = Mul(w, w) b = Erf(a) y = Add(x, b) }", w=rand(3)
     )

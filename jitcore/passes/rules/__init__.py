@@ -1,28 +1,46 @@
-"""The rewrite rules, by topic. Importing a topic adds its rules to the passes' rule sets."""
+"""The rewrite rules of each pass, in the order in which they are tried.
 
-import importlib
-
-from jitcore.passes.rules.sets import DEAD_CODE, FOLDING, FUSION, LAYOUT
-
-__all__ = [
-    "DEAD_CODE",
-    "FOLDING",
-    "FUSION",
-    "LAYOUT",
-    "RESHAPES",
-    "SHAPE_CHAINS",
-    "SPARING_WEIGHTS",
-]
-
-# Of two rules for one operator, the one that is registered first is tried first.
-_TOPICS = """
-    folding shape_chains noops duplicates activations norms attention rotary affine products
-    padding reshapes slices gathers arithmetic transposes regions
+Each topic's module keeps its own rules, in the order of their definition, in a set that is named
+after their pass.
 """
-for _topic in _TOPICS.split():
-    importlib.import_module(f"{__name__}.{_topic}")
 
-SPARING_WEIGHTS = FUSION.from_topics("activations", "norms", "attention", "rotary")
-"""The fusions that wait for an opset. They change no layer's weight, so its calibration holds."""
-SHAPE_CHAINS = FOLDING.from_topics("shape_chains")
-RESHAPES = FUSION.from_topics("reshapes")
+from jitcore.graph.engine import RuleSet
+from jitcore.passes.rules import (
+    activations,
+    affine,
+    arithmetic,
+    attention,
+    duplicates,
+    folding,
+    gathers,
+    noops,
+    norms,
+    padding,
+    products,
+    regions,
+    reshapes,
+    rotary,
+    shape_chains,
+    slices,
+    transposes,
+)
+
+SHAPE_CHAINS = shape_chains.FOLDING
+RESHAPES = reshapes.FUSION
+FUSED_OPERATORS = RuleSet(activations.FUSION, norms.FUSION, attention.FUSION, rotary.FUSION)
+"""The fusions that need a newer opset. They change no weight, so they may follow calibration."""
+SPARING_WEIGHTS = FUSED_OPERATORS
+
+FOLDING = RuleSet(folding.FOLDING, SHAPE_CHAINS)
+DEAD_CODE = RuleSet(noops.DEAD_CODE, duplicates.DEAD_CODE, reshapes.DEAD_CODE)
+FUSION = RuleSet(
+    FUSED_OPERATORS,
+    affine.FUSION,
+    products.FUSION,
+    padding.FUSION,
+    RESHAPES,
+    slices.FUSION,
+    gathers.FUSION,
+    arithmetic.FUSION,
+)
+LAYOUT = RuleSet(products.LAYOUT, transposes.LAYOUT, regions.LAYOUT)

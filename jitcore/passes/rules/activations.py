@@ -6,10 +6,11 @@ import numpy as np
 import onnx_ir as ir
 
 from jitcore.graph.editor import Editor
-from jitcore.graph.engine import Replacement
+from jitcore.graph.engine import Replacement, RuleSet
 from jitcore.graph.nodes import attribute, exclusively_from, operand, optional, produced_by
 from jitcore.passes.rules.match import either_order, scalar, scaled, with_number
-from jitcore.passes.rules.sets import FUSION
+
+FUSION = RuleSet()
 
 _TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 _MAX_FACTORS = 6

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from jitcore.graph.editor import Editor
-from jitcore.graph.engine import Replacement
+from jitcore.graph.engine import Replacement, RuleSet
 from jitcore.graph.nodes import (
     Array,
     attribute,
@@ -21,7 +21,8 @@ from jitcore.graph.nodes import (
 )
 from jitcore.passes.rules.activations import ends_activation
 from jitcore.passes.rules.match import FLOATS, either_order, scaled
-from jitcore.passes.rules.sets import FUSION
+
+FUSION = RuleSet()
 
 _LAYERS = ("BatchNormalization", "Conv", "ConvTranspose", "Gemm", "MatMul")
 _MOVERS = ("Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze")

@@ -4,11 +4,12 @@ import numpy as np
 import onnx_ir as ir
 
 from jitcore.graph.editor import Editor
-from jitcore.graph.engine import Replacement
+from jitcore.graph.engine import Replacement, RuleSet
 from jitcore.graph.nodes import attribute, exclusively_from, operand, optional, produced_by
 from jitcore.passes.rules.activations import ends_activation
 from jitcore.passes.rules.match import FLOATS, either_order, is_number, scalar, scaled
-from jitcore.passes.rules.sets import FUSION
+
+FUSION = RuleSet()
 
 
 @FUSION.on("Cast")

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from jitcore.graph.dims import Shape
 from jitcore.graph.editor import Editor
-from jitcore.graph.engine import Replacement
+from jitcore.graph.engine import Replacement, RuleSet
 from jitcore.graph.nodes import (
     exclusively_from,
     operand,
@@ -26,7 +26,8 @@ from jitcore.passes.rules.match import (
     scaled,
     transposed,
 )
-from jitcore.passes.rules.sets import FUSION
+
+FUSION = RuleSet()
 
 _LOWEST = np.finfo(np.float32).min
 _DROWNS = -1e18

@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from jitcore.graph.editor import MAX_GROWTH, Editor
+from jitcore.graph.engine import RuleSet
 from jitcore.graph.evaluate import is_deterministic
 from jitcore.graph.nodes import (
     Array,
@@ -20,9 +21,10 @@ from jitcore.graph.nodes import (
     tensor_of,
 )
 from jitcore.io.weights import elements_at
-from jitcore.passes.rules.sets import DEAD_CODE
 
-_SAMPLES = 32
+DEAD_CODE = RuleSet()
+
+_FINGERPRINT_ELEMENTS = 32
 _COMMUTATIVE = ("Add", "And", "Equal", "Mul", "Or", "Xor")
 _PLAIN_ATTRIBUTES = ("INT", "INTS", "FLOAT", "FLOATS", "STRING", "STRINGS")
 
@@ -59,7 +61,7 @@ def equal_weights(g: Editor) -> int:
     equal: dict[Hashable, list[_Weight]] = defaultdict(list)
     for kind, weights in alike.items():
         for value, tensor in weights if len(weights) > 1 else ():
-            equal[kind, _sample(value, tensor)].append((value, tensor))
+            equal[kind, _fingerprint(value, tensor, g)].append((value, tensor))
     return sum(_merge(weights, g) for weights in equal.values() if len(weights) > 1)
 
 
@@ -81,15 +83,14 @@ def _feeds(value: ir.Value, op_type: str) -> bool:
     return any(is_op(reader, op_type) for reader in value.consumers())
 
 
-def _sample(value: ir.Value, tensor: ir.TensorProtocol) -> bytes:
-    """A few elements that a transposed copy has in the same order: from the diagonal."""
-    if "sample" not in value.meta:
+def _fingerprint(value: ir.Value, tensor: ir.TensorProtocol, g: Editor) -> bytes:
+    """A few elements; of a matrix from its diagonal, which a transposed copy shares."""
+    if value not in g.fingerprints:
         shape = tensor.shape.numpy()
         count, step = (min(shape), shape[1] + 1) if len(shape) == 2 else (tensor.size, 1)
-        spread = range(0, count * step, step * math.ceil(count / _SAMPLES))
-        value.meta["sample"] = elements_at(tensor, spread)
-    sample: bytes = value.meta["sample"]
-    return sample
+        spread = range(0, count * step, step * math.ceil(count / _FINGERPRINT_ELEMENTS))
+        g.fingerprints[value] = elements_at(tensor, spread)
+    return g.fingerprints[value]
 
 
 def _merge(weights: list[_Weight], g: Editor) -> int:

@@ -6,12 +6,13 @@ import numpy as np
 import onnx_ir as ir
 
 from jitcore.graph.editor import MAX_GROWTH, Editor
-from jitcore.graph.engine import Replacement
-from jitcore.graph.evaluate import Bounds, evaluate
+from jitcore.graph.engine import Replacement, RuleSet
+from jitcore.graph.evaluate import SizeLimit
 from jitcore.graph.inlining import splice_branch
 from jitcore.graph.nodes import Array, attribute, is_op, node_bytes, reader_count, reads, tensor_of
 from jitcore.passes.decoders import undoes_compression
-from jitcore.passes.rules.sets import FOLDING
+
+FOLDING = RuleSet()
 
 _MAX_NODES = 64
 _MAX_SCRATCH_BYTES = 64 << 20
@@ -127,8 +128,8 @@ def _compute(
     for node in nodes:
         known |= {v: leaves[v].numpy() for v in reads(node) if v in leaves and v not in known}
         sizes = [g.fact(output).nbytes for output in node.outputs if output.name]
-        bounds = Bounds(scratch, is_sure=None not in sizes and sum(filter(None, sizes)) <= scratch)
-        results = evaluate(node, {value: known[value] for value in reads(node)}, g.model, bounds)
+        limit = SizeLimit(scratch, is_met=None not in sizes and sum(filter(None, sizes)) <= scratch)
+        results = g.evaluator.evaluate(node, {value: known[value] for value in reads(node)}, limit)
         if results is None:
             return None
         known = {v: array for v, array in known.items() if last_reader.get(v) is not node}

@@ -3,10 +3,11 @@
 import onnx_ir as ir
 
 from jitcore.graph.editor import Editor
-from jitcore.graph.engine import Replacement
+from jitcore.graph.engine import Replacement, RuleSet
 from jitcore.graph.nodes import produced_by
 from jitcore.passes.rules.match import axis_of, permutation
-from jitcore.passes.rules.sets import FUSION
+
+FUSION = RuleSet()
 
 
 @FUSION.on("Gather")

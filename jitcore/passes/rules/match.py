@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from jitcore.graph.arrays import slice_bounds
+from jitcore.graph.arrays import END_OF_AXIS, slice_bounds
 from jitcore.graph.editor import Editor
 from jitcore.graph.nodes import attribute, is_op, operand, optional, produced_by, tensor_of
 
@@ -122,7 +122,7 @@ def cuts_of(node: ir.Node, g: Editor) -> dict[int, tuple[int, int, int]] | None:
         return None
     bounds = zip(starts, ends, steps or [1] * len(starts), strict=False)
     cuts = dict(zip((axis % (rank or axis + 1) for axis in axes), bounds, strict=False))
-    is_plain = all(step > 0 or (step < 0 and end < 2**31 - 1) for _, end, step in cuts.values())
+    is_plain = all(step > 0 or (step < 0 and end < END_OF_AXIS) for _, end, step in cuts.values())
     return cuts if is_plain and len(cuts) == len(axes) == len(starts) else None
 
 

@@ -3,14 +3,15 @@
 import numpy as np
 import onnx_ir as ir
 
+from jitcore.graph.arrays import END_OF_AXIS
 from jitcore.graph.editor import Editor
-from jitcore.graph.engine import Replacement
+from jitcore.graph.engine import Replacement, RuleSet
 from jitcore.graph.evaluate import is_deterministic
 from jitcore.graph.nodes import attribute, constant, operand, produced_by, reader_count
 from jitcore.graph.operators import UNARY
-from jitcore.graph.shapes import END_OF_AXIS
 from jitcore.passes.rules.match import FLOATS, cuts_of, either_order, fits, integers, is_filled_with
-from jitcore.passes.rules.sets import DEAD_CODE
+
+DEAD_CODE = RuleSet()
 
 _NEUTRAL = {
     "Add": 0,

@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from jitcore.graph.editor import Editor
-from jitcore.graph.engine import Replacement
+from jitcore.graph.engine import Replacement, RuleSet
 from jitcore.graph.nodes import (
     attribute,
     exclusively_from,
@@ -20,7 +20,8 @@ from jitcore.passes.rules.match import (
     scalar_beside,
     with_number,
 )
-from jitcore.passes.rules.sets import FUSION
+
+FUSION = RuleSet()
 
 # Both operators keep their statistics in float32, which would cost float64 its precision.
 _TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)

@@ -4,10 +4,11 @@ import numpy as np
 import onnx_ir as ir
 
 from jitcore.graph.editor import Editor
-from jitcore.graph.engine import Replacement
+from jitcore.graph.engine import Replacement, RuleSet
 from jitcore.graph.nodes import attribute, exclusively_from, optional, produced_by
 from jitcore.passes.rules.match import integers, scalar
-from jitcore.passes.rules.sets import FUSION
+
+FUSION = RuleSet()
 
 
 def spread_pads(pad: ir.Node, rank: int, g: Editor) -> list[int] | None:

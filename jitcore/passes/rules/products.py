@@ -5,7 +5,7 @@ import math
 import onnx_ir as ir
 
 from jitcore.graph.editor import Editor
-from jitcore.graph.engine import Replacement
+from jitcore.graph.engine import Replacement, RuleSet
 from jitcore.graph.nodes import (
     attribute,
     constant,
@@ -16,7 +16,9 @@ from jitcore.graph.nodes import (
     reader_count,
 )
 from jitcore.passes.rules.match import FLOATS, either_order, fits, permutation
-from jitcore.passes.rules.sets import FUSION, LAYOUT
+
+FUSION = RuleSet()
+LAYOUT = RuleSet()
 
 
 def _is_plain_product(node: ir.Node, g: Editor) -> bool:

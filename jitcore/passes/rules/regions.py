@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 import onnx_ir as ir
 
 from jitcore.graph.editor import Editor
+from jitcore.graph.engine import RuleSet
 from jitcore.graph.nodes import (
     graphs_in,
     is_op,
@@ -22,7 +23,8 @@ from jitcore.graph.nodes import (
 )
 from jitcore.passes.rules.match import permutation, transposed
 from jitcore.passes.rules.relayout import data_inputs, rebuild, removed_axes
-from jitcore.passes.rules.sets import LAYOUT
+
+LAYOUT = RuleSet()
 
 _TYPICAL_AXIS = 32
 """Stands for a dynamic axis where amounts of data are compared."""

@@ -5,12 +5,14 @@ import onnx_ir as ir
 from jitcore.graph import dims
 from jitcore.graph.dims import Shape
 from jitcore.graph.editor import Editor
-from jitcore.graph.engine import Replacement
+from jitcore.graph.engine import Replacement, RuleSet
 from jitcore.graph.nodes import attribute, exclusively_from, is_op, operand, produced_by
 from jitcore.graph.operators import ARITHMETIC, COMPARISONS
 from jitcore.passes.rules.match import integers, permutation, transposed
-from jitcore.passes.rules.sets import DEAD_CODE, FUSION
 from jitcore.passes.rules.shape_chains import constant_target, inferred_axis
+
+DEAD_CODE = RuleSet()
+FUSION = RuleSet()
 
 VIEWS = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
 

@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from jitcore.graph.editor import Editor
-from jitcore.graph.engine import Replacement
+from jitcore.graph.engine import Replacement, RuleSet
 from jitcore.graph.nodes import (
     constant,
     exclusively_from,
@@ -15,7 +15,8 @@ from jitcore.graph.nodes import (
 from jitcore.graph.operators import UNARY
 from jitcore.passes.rules.heads import SWAP_HEADS, size_of, unsplit
 from jitcore.passes.rules.match import axis_of, either_order, part_of, permutation, scaled
-from jitcore.passes.rules.sets import FUSION
+
+FUSION = RuleSet()
 
 _MAX_STEPS = 16
 

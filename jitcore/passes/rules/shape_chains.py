@@ -6,9 +6,10 @@ import onnx_ir as ir
 
 from jitcore.graph.dims import Dim
 from jitcore.graph.editor import Editor
-from jitcore.graph.engine import Replacement
+from jitcore.graph.engine import Replacement, RuleSet
 from jitcore.graph.nodes import attribute, exclusively_from, operand, produced_by, tensor_of
-from jitcore.passes.rules.sets import FOLDING
+
+FOLDING = RuleSet()
 
 
 def constant_target(

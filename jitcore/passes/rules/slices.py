@@ -4,10 +4,11 @@ import onnx_ir as ir
 
 from jitcore.graph.arrays import slice_bounds
 from jitcore.graph.editor import Editor
-from jitcore.graph.engine import Replacement
+from jitcore.graph.engine import Replacement, RuleSet
 from jitcore.graph.nodes import exclusively_from, home_of, is_op, operand, reader_count
 from jitcore.passes.rules.match import axis_of, cuts_of, part_of
-from jitcore.passes.rules.sets import FUSION
+
+FUSION = RuleSet()
 
 # Past this many, merging lists again and again would take quadratic time.
 _MAX_PARTS = 64

@@ -3,10 +3,11 @@
 import onnx_ir as ir
 
 from jitcore.graph.editor import Editor
-from jitcore.graph.engine import Replacement
+from jitcore.graph.engine import Replacement, RuleSet
 from jitcore.graph.nodes import operand, produced_by
 from jitcore.passes.rules.match import permutation, transposed
-from jitcore.passes.rules.sets import LAYOUT
+
+LAYOUT = RuleSet()
 
 
 @LAYOUT.on("Transpose")
