@@ -1,7 +1,7 @@
 """The CUDA kernels, each beside a device copy that reads and writes as many bytes in all."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -69,7 +69,7 @@ def rows() -> Iterator[Row]:
 
 
 def quantizing(dtype: str, options: dict[str, Any], reads: int) -> Result:
-    cupy, x = _cupy(), _noise(dtype)
+    cupy, x = _cupy(), _noise(SHAPE, dtype)
     traffic = reads * x.nbytes + quantize(x, **options).nbytes
     call = partial(quantize, **options)
 
@@ -82,7 +82,7 @@ def quantizing(dtype: str, options: dict[str, Any], reads: int) -> Result:
 
 
 def dequantizing(dtype: str, options: dict[str, Any]) -> Result:
-    cupy, x = _cupy(), _noise(dtype)
+    cupy, x = _cupy(), _noise(SHAPE, dtype)
     q, call = quantize(x, **options), partial(dequantize, dtype=dtype)
     return _race(call, q, q.to_device(), cupy.asnumpy, q.nbytes + x.nbytes)
 
@@ -96,7 +96,7 @@ def converting(options: dict[str, Any]) -> Result:
 
 
 def zeroing() -> Result:
-    cupy, x = _cupy(), _noise("float32")
+    cupy, x = _cupy(), _noise(SHAPE, "float32").copy()
     return _race(fill_zero, x, cupy.asarray(x), cupy.asnumpy, x.nbytes)
 
 
@@ -135,5 +135,6 @@ def _cupy() -> Any:
         raise Skip(f"needs a GPU: {reason}") from None
 
 
-def _noise(dtype: str) -> Array:
-    return np.random.default_rng(0).standard_normal(SHAPE, np.float32).astype(dtype, copy=False)
+@lru_cache(maxsize=1)
+def _noise(shape: tuple[int, int], dtype: str) -> Array:
+    return np.random.default_rng(0).standard_normal(shape, np.float32).astype(dtype, copy=False)
