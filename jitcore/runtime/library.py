@@ -4,8 +4,9 @@ import re
 from typing import Any
 
 from jitcore.errors import JitcoreError
+from jitcore.findings.verification import Remedy
 
-INSTALL_REMEDY = "install onnxruntime: pip install 'jitcore[runtime]'"
+INSTALL_REMEDY = Remedy.INSTALL_RUNTIME()
 OUT_OF_MEMORY = "not enough memory"  # the whole message of such a RunError
 
 _LONGEST_CAUSE = 400
@@ -29,18 +30,15 @@ class NotEnoughMemory(RunError):
 class Fault(RunError):
     """onnxruntime did not come back: its process crashed, was killed, or ran out of time."""
 
-    remedy = "compare the two models in the runtime that you deploy to, or try another onnxruntime"
+    remedy = Remedy.OTHER_RUNTIME()
 
 
 class Killed(Fault):
-    remedy = "free some memory, or give fewer or smaller samples with --data"
+    remedy = Remedy.MORE_MEMORY()
 
 
 class TimedOut(Fault):
-    remedy = (
-        "set JITCORE_RUN_TIMEOUT to more seconds if the model is that slow, or give samples that "
-        "it finishes on with --data"
-    )
+    remedy = Remedy.MORE_TIME()
 
 
 def onnxruntime() -> Any:

@@ -53,6 +53,11 @@ class Runtime:
         )
 
     @property
+    def device(self) -> str:
+        """Where models run, in words."""
+        return "the CPU" if self.provider == _CPU else f"its {self.provider}"
+
+    @property
     def version(self) -> str | None:
         """None when onnxruntime is not installed."""
         try:

@@ -1,20 +1,55 @@
-"""Running a result against its original: sample inputs, error metrics and latency."""
+"""Running a result against its original: the verdict, error metrics and latency."""
 
-from jitcore.verify.check import verify
-from jitcore.verify.latency import Latency, measure_latency
-from jitcore.verify.metrics import Metric, error_between
-from jitcore.verify.result import Verification
-from jitcore.verify.samples import Samples, read_samples
-from jitcore.verify.trial import ResultStuck
+from jitcore.verify.cases import Case, run_case, runnable_batches
+from jitcore.verify.check import require_runtime, verify
+from jitcore.verify.elements import ElementErrors
+from jitcore.verify.input_search import InputSearch
+from jitcore.verify.latency import Latency, measure_latency, time_in_turns, timing_feed
+from jitcore.verify.metrics import Meter, Metric, error_between
+from jitcore.verify.outputs import Output, distance
+from jitcore.verify.pair import ResultStuck
+from jitcore.verify.record import Unverifiable, Verification
+from jitcore.verify.runnable import Runnable
+from jitcore.verify.scores import names_scores
 
 __all__ = [
+    "Case",
+    "ElementErrors",
+    "InputSearch",
     "Latency",
+    "Meter",
     "Metric",
+    "Output",
     "ResultStuck",
-    "Samples",
+    "Runnable",
+    "Unverifiable",
     "Verification",
+    "distance",
     "error_between",
     "measure_latency",
-    "read_samples",
+    "names_scores",
+    "require_runtime",
+    "run_case",
+    "runnable_batches",
+    "time_in_turns",
+    "timing_feed",
     "verify",
 ]
+
+
+# OLD FORMS
+from jitcore.runtime import Runtime
+from jitcore.samples import Samples, read_samples
+
+
+def _with_paths(new):  # type: ignore
+    def either(first, *files, **options):  # type: ignore
+        if isinstance(first, Runtime):
+            return new(first, *files, **options)
+        return new(Runtime(), *(Runnable(first, file) for file in files), **options)
+
+    return either
+
+
+verify, measure_latency = _with_paths(verify), _with_paths(measure_latency)  # type: ignore
+__all__ += ["Samples", "read_samples"]

@@ -3,17 +3,17 @@
 import statistics
 import time
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
-import onnx_ir as ir
-
-from jitcore.runtime import RunError, Session, TimedOut
-from jitcore.verify.flow import Flow
-from jitcore.verify.generate import Search
-from jitcore.verify.interface import Feed, Shapes, feed_text, model_inputs
-from jitcore.verify.samples import Samples
-from jitcore.verify.trial import Unverifiable
+from jitcore.findings.verification import Inputs
+from jitcore.graph.dataflow import DataFlow
+from jitcore.graph.footprint import memory_shortage
+from jitcore.runtime import NotEnoughMemory, RunError, Runtime, Session
+from jitcore.samples import Feed, Input, Samples, Shapes, feed_text, model_inputs
+from jitcore.verify.cases import is_divisible
+from jitcore.verify.input_search import InputSearch
+from jitcore.verify.record import Unverifiable
+from jitcore.verify.runnable import Runnable
 
 _WARM_UP_RUNS, _WARM_UP_SECONDS = 3, 1.0
 _FEWEST_RUNS, _MOST_RUNS, _SECONDS = 3, 200, 3.0
@@ -33,9 +33,9 @@ class Latency:
 
 
 def measure_latency(
-    model: ir.Model,
-    original: bytes | Path,
-    candidate: bytes | Path,
+    runtime: Runtime,
+    original: Runnable,
+    result: Runnable,
     *,
     samples: Samples | None,
     input_shapes: Shapes | None = None,
@@ -44,35 +44,42 @@ def measure_latency(
 
     Both are in memory at once. Raises RunError if either cannot be run.
     """
-    before = Session(original)
-    if samples is None:
+    if shortage := memory_shortage(original.model, result.model):
+        raise NotEnoughMemory(f"not enough memory to hold both: {shortage}")
+    inputs = model_inputs(original.model, input_shapes)
+    samples = samples and samples.with_shapes(original.model, input_shapes)
+    with original.session(runtime) as before:
         try:
-            feed = Search(before, model_inputs(model, input_shapes), Flow(model)).typical_feed()
+            feed = timing_feed(before, original.flow, inputs, samples)
         except Unverifiable as error:
             raise RunError(f"{error.reason}; {error.remedy}") from error
-    else:
-        feed = one_sample(before, samples.with_shapes(model, input_shapes or {}))
-    return time_in_turns((before, Session(candidate)), (feed, feed))
+        with result.session(runtime) as after:
+            return time_in_turns(runtime, (before, after), (feed, feed))
 
 
-def time_in_turns(sessions: tuple[Session, Session], feeds: tuple[Feed, Feed]) -> Latency:
+def timing_feed(
+    session: Session,
+    flow: DataFlow,
+    inputs: list[Input],
+    samples: Samples | None,
+    subject: str = "the original",
+) -> Feed:
+    """Return one of the samples, or else a generated one. Raises Unverifiable or TimedOut."""
+    if samples is None:
+        return InputSearch(session, flow, inputs, subject).typical_feed()
+    return samples.first if is_divisible(session, samples) else samples.whole[0]
+
+
+def time_in_turns(
+    runtime: Runtime, sessions: tuple[Session, Session], feeds: tuple[Feed, Feed]
+) -> Latency:
     """Time each session on its own feed. Raises RunError."""
     _take_turns(sessions, feeds, 1, _WARM_UP_RUNS, _WARM_UP_SECONDS)
     times = _take_turns(sessions, feeds, _FEWEST_RUNS, _MOST_RUNS, _SECONDS)
     before_ms, after_ms = (1e3 * statistics.median(seconds) for seconds in times)
-    inputs = " and on ".join(dict.fromkeys(map(feed_text, feeds)))
-    description = f"median of {len(times[0])} runs in onnxruntime on the CPU, on {inputs}"
+    shapes = " and on ".join(dict.fromkeys(map(feed_text, feeds)))
+    description = Inputs.TIMED(runs=len(times[0]), device=runtime.device, shapes=shapes)
     return Latency(before_ms, after_ms, before_ms / after_ms, description)
-
-
-def one_sample(session: Session, samples: Samples) -> Feed:
-    try:
-        session.run(samples.first)
-    except TimedOut:
-        raise
-    except RunError:
-        return samples.whole[0]  # what looked like a batch axis is not one
-    return samples.first
 
 
 def _take_turns(
@@ -92,3 +99,15 @@ def _take_turns(
             session.run(feed)
             own.append(session.seconds)
     return times
+
+
+# OLD FORMS
+def one_sample(session: Session, samples: Samples) -> Feed:
+    return samples.first if is_divisible(session, samples) else samples.whole[0]
+
+
+def _with_runtime(new: Any) -> Any:
+    return lambda *given: new(*given) if len(given) == 3 else new(Runtime(), *given)
+
+
+time_in_turns = _with_runtime(time_in_turns)

@@ -3,69 +3,86 @@
 import copy
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, cast
 
 import numpy as np
 
 from jitcore.errors import InvalidValue
-from jitcore.verify.outputs import Flat, Tally, flatten, padded, turned_non_finite
-from jitcore.verify.scores import Scores
+from jitcore.verify.elements import ElementErrors
+from jitcore.verify.outputs import Output, Outputs, as_outputs, breakage
+from jitcore.verify.scores import ChangedAnswers, Divergence, answer_outputs, scored_outputs
 
-Metric = str | Callable[[dict[str, Any], dict[str, Any]], float]
+MetricFunction = Callable[[dict[str, Any], dict[str, Any]], float]
+Metric = str | MetricFunction
 
-_NEEDS = {
-    "rel_l2": "an output of floats or narrow integers",
-    "kl": "a float output with at least two classes on its last axis",
-    "top1": "labels, or a float output with at least two classes on its last axis",
+
+class OutputError(Protocol):
+    """One output's error, summed over batches. The two may differ in shape, but not in kind."""
+
+    def add(self, want: Output, got: Output) -> None: ...
+
+    @property
+    def value(self) -> float | None: ...
+
+
+@dataclass(frozen=True)
+class NamedMetric:
+    """Its value is the worst error among the outputs that it applies to."""
+
+    outputs: Callable[[Outputs], Iterable[str]]
+    error: Callable[[], OutputError]
+    needs: str  # for the message when it applies to none
+
+
+# Config checks a metric's name without importing NumPy, so it lists these names too.
+METRICS = {
+    "rel_l2": NamedMetric(list, ElementErrors, "an output of floats or narrow integers"),
+    "kl": NamedMetric(
+        scored_outputs, Divergence, "a float output with at least two classes on its last axis"
+    ),
+    "top1": NamedMetric(
+        answer_outputs,
+        ChangedAnswers,
+        "labels, or a float output with at least two classes on its last axis",
+    ),
 }
 
 
 class Meter:
-    """Sums the errors of batches. `every` also takes the named metrics other than `metric`."""
+    """Sums some metrics over batches."""
 
-    def __init__(self, metric: Metric, *, every: bool) -> None:
-        if not callable(metric) and metric not in tuple(_NEEDS):
-            raise InvalidValue(
-                f"unknown metric {metric!r}; choose one of {', '.join(_NEEDS)}, or give a function "
-                "of the original's and the result's outputs"
-            )
-        self._metric = metric
-        self.tallies: dict[str, Tally] = defaultdict(Tally)
-        self.scores = Scores(kl=every or metric == "kl", top1=every or metric == "top1")
-        self._total, self._samples = 0.0, 0
+    def __init__(self, *metrics: Metric) -> None:
+        self._errors: dict[str, dict[str, OutputError]] = {  # by metric, then by output
+            name: defaultdict(METRICS[name].error) for name in metrics if isinstance(name, str)
+        }
+        self._function = next(filter(callable, metrics), None)
+        self._function_total, self._samples = 0.0, 0
 
     def add(
-        self,
-        wanted: Mapping[str, Flat],
-        got: Mapping[str, Flat],
-        samples: int | None,
-        *,
-        skip: frozenset[str] = frozenset(),
-        tally: bool = True,
+        self, wanted: Outputs, got: Outputs, samples: int | None = None, skip: Collection[str] = ()
     ) -> None:
-        """Take in one batch. The named metrics leave out the outputs in `skip`."""
+        """Take in one batch of `samples`. The named metrics leave out the outputs in `skip`."""
         compared = {name: want for name, want in wanted.items() if name not in skip}
-        if tally:
-            for name, want in compared.items():
-                self.tallies[name].add(*padded(want, got[name]))
-        self.scores.add(compared, got)
-        if callable(self._metric):
+        for metric, errors in self._errors.items():
+            for name in METRICS[metric].outputs(compared):
+                errors[name].add(wanted[name], got[name])
+        if self._function is not None:
             samples = samples or _leading_size(wanted)
-            self._total += samples * _call(self._metric, wanted, got)
+            self._function_total += samples * _call(self._function, wanted, got)
             self._samples += samples
 
-    @property
-    def named(self) -> dict[str, float | None]:
-        errors = (tally.rel_l2 for tally in self.tallies.values())
-        rel_l2 = max((error for error in errors if error is not None), default=None)
-        return {"rel_l2": rel_l2, "kl": self.scores.kl, "top1": self.scores.top1}
+    def value(self, metric: Metric) -> float | None:
+        """None if the metric applied to nothing. A function's is its mean over the samples."""
+        if not isinstance(metric, str):
+            return self._function_total / self._samples if self._samples else None
+        values = (error.value for error in self._errors[metric].values())
+        return max((value for value in values if value is not None), default=None)
 
-    @property
-    def error(self) -> float | None:
-        if isinstance(self._metric, str):
-            return self.named[self._metric]
-        return self._total / self._samples if self._samples else None
+    def element_errors(self, output: str) -> ElementErrors:
+        """Return the sums behind one output's rel_l2, which later batches add to."""
+        return cast(ElementErrors, self._errors["rel_l2"][output])
 
 
 def error_between(
@@ -80,34 +97,26 @@ def error_between(
     function's values are weighted by `counts`, the samples in each batch, which are otherwise read
     off the outputs' first axis.
     """
-    meter = Meter(metric, every=False)
-    for i, (want, have) in enumerate(zip(wanted, got, strict=True)):
-        expected, actual = _flat(want), _flat(have)
-        if any(_broken(output, actual.get(name)) for name, output in expected.items()):
+    meter = Meter(metric)
+    batches = zip(map(as_outputs, wanted), map(as_outputs, got), strict=True)
+    for i, (want, have) in enumerate(batches):
+        if any(
+            name not in have or breakage(want[name], have[name], any_shape=True) for name in want
+        ):
             return math.inf
-        meter.add(expected, actual, counts[i] if counts else None, tally=metric == "rel_l2")
-    if meter.error is None:
-        raise _does_not_apply(metric, [_flat(want) for want in wanted])
-    return meter.error
+        meter.add(want, have, counts[i] if counts else None)
+    if (error := meter.value(metric)) is None:
+        raise _does_not_apply(metric, list(map(as_outputs, wanted)))
+    return error
 
 
-def _flat(outputs: Mapping[str, Any]) -> dict[str, Flat]:
-    return {name: flatten(value) for name, value in outputs.items()}
-
-
-def _broken(want: Flat, got: Flat | None) -> bool:
-    return got is None or want.kind != got.kind or bool(turned_non_finite(*padded(want, got)))
-
-
-def _leading_size(outputs: Mapping[str, Flat]) -> int:
+def _leading_size(outputs: Outputs) -> int:
     sources = (output.source for output in outputs.values())
     sizes = (len(each) for each in sources if isinstance(each, list) or np.ndim(each))
     return max(1, min(sizes, default=1))
 
 
-def _call(
-    function: Callable[..., Any], wanted: Mapping[str, Flat], got: Mapping[str, Flat]
-) -> float:
+def _call(function: Callable[..., Any], wanted: Outputs, got: Outputs) -> float:
     # The original's outputs are used again, and the function may work in place.
     value = function(
         {name: copy.deepcopy(output.source) for name, output in wanted.items()},
@@ -125,17 +134,17 @@ def _call(
     return number
 
 
-def _does_not_apply(metric: Metric, batches: list[dict[str, Flat]]) -> InvalidValue:
+def _does_not_apply(metric: Metric, batches: list[Outputs]) -> InvalidValue:
     if not batches:
         return InvalidValue("there are no outputs to compare; give at least one sample")
-    meter = Meter(metric, every=True)
+    meter = Meter(*METRICS)
     for batch in batches:
-        meter.add(batch, batch, None)
-    others = [name for name, value in meter.named.items() if value is not None]
+        meter.add(batch, batch)
+    others = [name for name in METRICS if meter.value(name) is not None]
     forms = [f"{name!r} is {output.form:.60}" for name, output in batches[0].items()]
     found = ", ".join(forms[:3]) + (", ..." if forms[3:] else "")
     remedy = f"use {' or '.join(others)}" if others else "give samples that produce finite results"
     return InvalidValue(
-        f"the metric {metric} applies to no output: it needs {_NEEDS[str(metric)]}, but "
+        f"the metric {metric} applies to no output: it needs {METRICS[str(metric)].needs}, but "
         f"{found or 'none can be compared'}; {remedy}"
     )

@@ -2,18 +2,12 @@
 
 import re
 import sys
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Mapping
 
-import ml_dtypes
 import numpy as np
 
-from jitcore.verify.interface import is_float
-from jitcore.verify.outputs import Flat, padded, widened
-
-_finfo: Callable[..., Any] = ml_dtypes.finfo
+from jitcore.samples import is_float
+from jitcore.verify.outputs import Output, finfo, padded, widened
 
 _CHUNK = 1 << 16  # the temporaries stay in the cache
 
@@ -21,69 +15,50 @@ _SCORES = re.compile(r"logit|prob|softmax|score", re.IGNORECASE)
 _STATE = re.compile(r"present|past|cache|hidden|state|attention|(^|[\W_])kv([\W_]|$)", re.I)
 _CACHE_RANK = 4  # batch, heads, positions, head size
 
-# The quick form floors shifted logits, which keeps exp() clear of slow subnormals. That is
-# harmless as long as no logit moved by more than the limit.
+# In float32, logits count as at least this far below the highest, or exp() gives slow subnormals.
+# That is harmless unless a logit moved by more than the limit; such rows are redone in float64.
 _FLOOR, _MOVE_LIMIT = -70.0, 20.0
 _NEEDS_EXPM1 = 2e-4  # exp() - 1 is far quicker, and off by about 1e-7
 
 
-@dataclass
-class _Mean:
-    total: float = 0.0
-    count: int = 0
+class _MeanOverPositions:
+    """Positions at which the original holds NaN or positive infinity are left out."""
 
-    def add(self, values: np.ndarray) -> None:
-        self.total += float(values.sum(dtype=np.float64))
-        self.count += values.size
+    def __init__(self) -> None:
+        self._total, self._count = 0.0, 0
 
-
-class Scores:
-    """Means over the positions of all batches, and then the worst over outputs.
-
-    Positions at which the original holds NaN or positive infinity are left out.
-    """
-
-    def __init__(self, *, kl: bool, top1: bool) -> None:
-        self._wants_kl, self._wants_top1 = kl, top1
-        self._kl: dict[str, _Mean] = defaultdict(_Mean)
-        self._top1: dict[str, _Mean] = defaultdict(_Mean)
-
-    def add(self, wanted: Mapping[str, Flat], got: Mapping[str, Flat]) -> None:
-        """Take in one batch. Its outputs may differ in shape, but not in kind."""
-        if not (self._wants_kl or self._wants_top1):
-            return
-        for name in scored_outputs(wanted):
-            self._add_scores(name, _table(wanted[name]), _table(got[name], wanted[name]))
-        for name, want in wanted.items():
-            if self._wants_top1 and not want.is_float:
-                a, b = padded(want, got[name])
-                changed = (a.values != b.values) | _lacking(want.values, got[name].values)
-                self._top1[name].add(changed)
+    def _include(self, values: np.ndarray) -> None:
+        self._total += float(values.sum(dtype=np.float64))
+        self._count += values.size
 
     @property
-    def kl(self) -> float | None:
-        return _worst(self._kl)
+    def value(self) -> float | None:
+        return min(self._total / self._count, sys.float_info.max) if self._count else None
 
-    @property
-    def top1(self) -> float | None:
-        return _worst(self._top1)
 
-    def _add_scores(self, name: str, want: np.ndarray, got: np.ndarray) -> None:
-        floor = _finfo(want.dtype).smallest_subnormal if _sum_to_one(want) else None
-        lacking = _lacking(want, got, axes=want.ndim - 1).ravel()
-        if want.shape != got.shape:
-            want, got = (each.values for each in padded(Flat("", "", want), Flat("", "", got)))
-        want, got = (each.reshape(-1, each.shape[-1]) for each in (want, got))
-        for rows in _chunks(want):
-            a, b, absent = widened(want[rows]), widened(got[rows]), lacking[rows]
-            if not (defined := np.isfinite(a.max(axis=1))).all():
-                a, b, absent = a[defined], b[defined], absent[defined]
-            if self._wants_top1:
-                self._top1[name].add((a.argmax(axis=1) != b.argmax(axis=1)) | absent)
-            if self._wants_kl:
-                if floor is not None:  # a probability of zero only says that it underflowed
-                    a, b = (np.log(np.maximum(each, float(floor))) for each in (a, b))
-                self._kl[name].add(_divergence(a, b))
+class Divergence(_MeanOverPositions):
+    """The KL divergence of one output's softmax from the original's."""
+
+    def add(self, want: Output, got: Output) -> None:
+        wanted = _table(want)
+        probabilities = _sum_to_one(wanted)
+        floor = float(finfo(wanted.dtype).smallest_subnormal)  # a zero has only underflowed
+        for a, b, _ in _positions(wanted, _table(got)):
+            if probabilities:
+                a, b = np.log(np.maximum(a, floor)), np.log(np.maximum(b, floor))
+            self._include(_divergence(a, b))
+
+
+class ChangedAnswers(_MeanOverPositions):
+    """The share of positions at which one output's label, or its highest score, is another."""
+
+    def add(self, want: Output, got: Output) -> None:
+        if want.is_float:
+            for a, b, lacking in _positions(_table(want), _table(got)):
+                self._include((a.argmax(axis=1) != b.argmax(axis=1)) | lacking)
+        else:
+            a, b = padded(want.values, got.values)
+            self._include((a != b) | _lacking(want.values.shape, got.values.shape))
 
 
 def names_scores(name: str) -> bool:
@@ -91,7 +66,7 @@ def names_scores(name: str) -> bool:
     return bool(_SCORES.search(name)) and not _STATE.search(name)
 
 
-def scored_outputs(outputs: Mapping[str, Flat]) -> list[str]:
+def scored_outputs(outputs: Mapping[str, Output]) -> list[str]:
     """Pick the float outputs that are named as scores, or else those that are no cache or state."""
     ranks = {
         name: table.ndim
@@ -107,9 +82,14 @@ def scored_outputs(outputs: Mapping[str, Flat]) -> list[str]:
     )
 
 
-def _table(output: Flat, like: Flat | None = None) -> np.ndarray:
+def answer_outputs(outputs: Mapping[str, Output]) -> list[str]:
+    """Pick the outputs that hold scores or labels."""
+    return scored_outputs(outputs) + [name for name in outputs if not outputs[name].is_float]
+
+
+def _table(output: Output) -> np.ndarray:
     """Return the values with classes on the last axis. A list of maps has a row for each map."""
-    if (like or output).kind != "sequence":
+    if output.kind != "sequence":
         return output.values
     items = output.source
     if items and all(isinstance(item, dict) and len(item) == len(items[0]) for item in items):
@@ -117,11 +97,22 @@ def _table(output: Flat, like: Flat | None = None) -> np.ndarray:
     return output.values.reshape(-1, 1)
 
 
-def _lacking(want: np.ndarray, got: np.ndarray, axes: int | None = None) -> np.ndarray:
-    """Mark the places, over the first `axes` axes, that only one of the two has."""
-    shapes = want.shape[:axes], got.shape[:axes]
-    lacking = np.ones(tuple(map(max, *shapes)), bool)
-    lacking[tuple(map(slice, map(min, *shapes)))] = False
+def _positions(
+    want: np.ndarray, got: np.ndarray
+) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """Yield both tables in chunks of rows, with a mark on the rows that only one of them has."""
+    lacking = _lacking(want.shape[:-1], got.shape[:-1]).ravel()
+    want, got = (each.reshape(-1, each.shape[-1]) for each in padded(want, got))
+    for rows in _chunks(want):
+        a, b, marks = widened(want[rows]), widened(got[rows]), lacking[rows]
+        defined = np.isfinite(a.max(axis=1))
+        yield (a, b, marks) if defined.all() else (a[defined], b[defined], marks[defined])
+
+
+def _lacking(shape: tuple[int, ...], other: tuple[int, ...]) -> np.ndarray:
+    """Mark the places that lie outside one of the two shapes."""
+    lacking = np.ones(tuple(map(max, shape, other)), bool)
+    lacking[tuple(map(slice, map(min, shape, other)))] = False
     return lacking
 
 
@@ -131,8 +122,8 @@ def _chunks(table: np.ndarray) -> Iterator[slice]:
 
 
 def _sum_to_one(values: np.ndarray) -> bool:
-    """Tell probabilities from logits. Log-probabilities need no telling: softmax restores them."""
-    slack = max(1e-3, 8 * float(_finfo(values.dtype).eps))
+    """Tell whether these are probabilities. Their logarithms can be treated as logits."""
+    slack = max(1e-3, 8 * float(finfo(values.dtype).eps))
     table, found = values.reshape(-1, values.shape[-1]), False
     for rows in _chunks(table):
         chunk = widened(table[rows])
@@ -179,6 +170,11 @@ def _log_softmax(logits: np.ndarray) -> np.ndarray:
     return shifted
 
 
-def _worst(means: Mapping[str, _Mean]) -> float | None:
-    figures = (mean.total / mean.count for mean in means.values() if mean.count)
-    return max((min(figure, sys.float_info.max) for figure in figures), default=None)
+# OLD FORMS
+class Scores:
+    def __init__(self, **_: object) -> None:
+        meter = __import__("jitcore.verify").verify.Meter("kl", "top1")
+        self.add, self._value = meter.add, meter.value
+
+    kl = property(lambda self: self._value("kl"))
+    top1 = property(lambda self: self._value("top1"))

@@ -2,29 +2,26 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from jitcore.verify.flow import Flow
-from jitcore.verify.interface import bracketed
-from jitcore.verify.outputs import Flat, Tally, distance, widened
+from jitcore.graph.dataflow import DataFlow
+from jitcore.support.text import bracketed
+from jitcore.verify.elements import relative_error
+from jitcore.verify.outputs import Output, Outputs, changed_form, distance, finfo, widened
 
-RELATIVE = {"float64": 1e-9, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
+_RELATIVE = {"float64": 1e-9, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
 _NARROWER_FLOATS = 0.25
 _QUANTIZED = 1e-2
-# onnxruntime's Sigmoid is exact to the last bits of 1, however small its result.
+# The error of onnxruntime's Sigmoid is absolute: it does not shrink with the result.
 _SIGMOID_ERROR = 2.0**-22
 
 # A result may differ by this many times what rounding does to the original itself.
 _NOISE_FACTOR = 4
-_SAMPLE = 1 << 16
-_FEW = 64
-_MASK_VALUE = 1e30
-
-finfo: Any = ml_dtypes.finfo  # unlike NumPy's, it knows bfloat16
+_SAMPLE = 1 << 16  # the elements that a median or a quantile is taken from
+_FEW = 64  # a smaller output has no typical magnitude of its own
+_MASK_VALUE = 1e30  # larger magnitudes are fill values, as in masked logits
 
 
 @dataclass(frozen=True)
@@ -32,8 +29,8 @@ class Tolerance:
     """The rounding that one output is subject to."""
 
     relative: float
-    typical: float = 0.0  # for outputs too small to have a typical magnitude of their own
-    quantized: bool = False
+    typical: float = 0.0  # the magnitude over all cases, for an output with few elements
+    quantized: bool = False  # whether it follows a quantized activation
     absolute: float = 0.0
 
     @property
@@ -41,50 +38,50 @@ class Tolerance:
         """A relative error over a whole output that no kernel's rounding explains."""
         return 0.3 if self.quantized else min(max(10 * self.relative, 0.05), 0.5)
 
-    def explains(self, want: Flat, got: Flat) -> bool:
+    def explains(self, want: Output, got: Output) -> bool:
         """Tell whether two runs of one model are close enough for rounding to be the cause."""
         if want.form != got.form or want.finite_share != got.finite_share:
             return False
         limit = self.gross if self.quantized else min(10 * self.relative, self.gross)
-        return Tally().add(want, got).relative <= limit
+        return relative_error(want, got) <= limit
 
 
-class Tolerances:
-    """Gives each output the tolerance of the coarsest arithmetic that leads to it."""
+def tolerances(flow: DataFlow, examples: Sequence[Outputs]) -> dict[str, Tolerance]:
+    """Give each output the tolerance of the coarsest arithmetic that leads to it."""
+    computed_in = {
+        dtype.numpy().name: flow.outputs_computed_in(dtype)
+        for dtype in (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+    }
 
-    def __init__(self, flow: Flow) -> None:
-        self._flow = flow
-        self._computed_in = {
-            dtype.numpy().name: flow.outputs_computed_in(dtype)
-            for dtype in (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
-        }
-
-    def of(self, name: str, examples: Sequence[Flat]) -> Tolerance:
-        limits = [RELATIVE[dtype] for dtype, names in self._computed_in.items() if name in names]
-        floats = [example for example in examples if example.is_float and example.values.size]
+    def tolerance(name: str) -> Tolerance:
+        limits = [_RELATIVE[dtype] for dtype, names in computed_in.items() if name in names]
+        outputs = (example[name] for example in examples)
+        floats = [output.values for output in outputs if output.is_float and output.values.size]
         if floats:
-            limits.append(RELATIVE.get(floats[0].values.real.dtype.name, _NARROWER_FLOATS))
-        if quantized := name in self._flow.quantized_outputs:
+            limits.append(_RELATIVE.get(floats[0].real.dtype.name, _NARROWER_FLOATS))
+        if quantized := name in flow.quantized_outputs:
             limits.append(_QUANTIZED)
-        small = [example.values.ravel() for example in floats if example.values.size < _FEW]
+        small = [values.ravel() for values in floats if values.size < _FEW]
         typical = _typical(np.abs(widened(np.concatenate(small)))) if small else 0.0
-        absolute = _SIGMOID_ERROR if name in self._flow.sigmoid_outputs else 0.0
+        absolute = _SIGMOID_ERROR if name in flow.sigmoid_outputs else 0.0
         return Tolerance(max(limits, default=0.0), typical, quantized, absolute)
 
+    return {name: tolerance(name) for name in examples[0]}
 
-def fault(want: Flat, got: Flat, tolerance: Tolerance, echoes: Sequence[Flat] = ()) -> str | None:
+
+def beyond_rounding(
+    want: Output, got: Output, tolerance: Tolerance, variants: Sequence[Output] = ()
+) -> str | None:
     """Describe how `got` differs from `want` by more than rounding, or return None.
 
-    `echoes` are the original's answers under other rounding, and show how much it amplifies that.
+    `variants` come from the original under other rounding, and show how much it amplifies that.
     """
     if want.form != got.form:
-        if want.kind == got.kind and any(echo.form != want.form for echo in echoes):
-            return None
-        return f"{want.form} became {got.form}"
+        return changed_form(want, got, any_shape=any(each.form != want.form for each in variants))
     gap = distance(want, got)
     if not gap.any():
         return None
-    moves = [distance(want, echo) for echo in echoes if echo.form == want.form]
+    moves = [distance(want, variant) for variant in variants if variant.form == want.form]
     noise = np.maximum.reduce(moves) if moves else np.zeros(1, np.float32)
     allowed = _allowed(want, tolerance, noise) if want.is_float else np.zeros(1, np.float32)
     wrong = gap > allowed
@@ -92,16 +89,17 @@ def fault(want: Flat, got: Flat, tolerance: Tolerance, echoes: Sequence[Flat] = 
     if not count:
         return None
     worst = float(gap[wrong].max())
-    # Near-ties: rounding turns a few elements, and not the same ones each time.
-    turned = np.count_nonzero(noise > allowed)
-    if count <= _NOISE_FACTOR * turned and worst <= _NOISE_FACTOR * float(noise.max()):
+    # Near ties, rounding flips a few elements, and not the same ones each time.
+    flipped = np.count_nonzero(noise > allowed)
+    if count <= _NOISE_FACTOR * flipped and worst <= _NOISE_FACTOR * float(noise.max()):
         return None
     if tolerance.quantized and count <= max(gap.size // 100, 1) and _by_a_step(want, got, wrong):
         return None
     return _describe(want, got, np.where(wrong, gap, 0), count, tolerance)
 
 
-def _allowed(want: Flat, tolerance: Tolerance, noise: np.ndarray) -> np.ndarray:
+def _allowed(want: Output, tolerance: Tolerance, noise: np.ndarray) -> np.ndarray:
+    """Return how far each element may move."""
     size: np.ndarray = np.abs(widened(want.values))
     if want.finite_share < 1:
         size[~np.isfinite(size)] = 0
@@ -130,7 +128,7 @@ def _sample(values: np.ndarray) -> np.ndarray:
     return flat[np.random.default_rng(0).integers(0, flat.size, _SAMPLE)]
 
 
-def _by_a_step(want: Flat, got: Flat, wrong: np.ndarray) -> bool:
+def _by_a_step(want: Output, got: Output, wrong: np.ndarray) -> bool:
     """Tell whether the wrong elements are within two steps of an 8-bit grid."""
     if want.values.dtype.kind not in "fiu" or want.finite_share < 1:
         return False
@@ -152,7 +150,7 @@ def _grid_step(levels: np.ndarray, eps: float) -> float:
     return float(fitting.max(initial=0) + slack * bool(fitting.size))
 
 
-def _describe(want: Flat, got: Flat, gap: np.ndarray, count: int, tolerance: Tolerance) -> str:
+def _describe(want: Output, got: Output, gap: np.ndarray, count: int, tolerance: Tolerance) -> str:
     at = np.unravel_index(gap.argmax(), gap.shape)
     old, new = want.values[at], got.values[at]
     share = f"{count} of {gap.size} elements differ"

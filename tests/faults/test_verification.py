@@ -7,11 +7,10 @@ import pytest
 
 import jitcore
 from jitcore import Config, UnsupportedOperation, VerificationError
-from jitcore.verify import judge
 from tests.faults.kit import LOWEST, NEG, crashing, endless, on_x86
 from tests.io.builders import names_in
 from tests.traps.kit import build
-from tests.verify.models import check, rand
+from tests.verify.models import check, rand, watched
 
 slow = pytest.mark.slow
 CRASH = (crashing, "onnxruntime crashed .SIGFPE.")
@@ -75,20 +74,20 @@ def test_inputs_that_crash_the_original_are_left_out_and_noted():
     assert any("SIGFPE" in note for note in record.notes)
 
 
-def test_the_result_of_a_slow_original_gets_longer(monkeypatch):
+def test_the_result_of_a_slow_original_gets_longer():
     given = []
 
-    class Slow(judge.Session):
-        def __init__(self, model, **options):
-            given.append(options.get("limits"))
-            super().__init__(model, **options)
+    def slow_down(session, _, options):
+        given.append(options.get("limits"))
+        real = session.run
 
-        def run(self, feed):
-            outputs, self.seconds = super().run(feed), 50
+        def run(feed):
+            outputs, session.seconds = real(feed), 50
             return outputs
 
-    monkeypatch.setattr(judge, "Session", Slow)
-    assert check(NEG).verified
+        session.run = run
+
+    assert check(NEG, runtime=watched(slow_down)).verified
     assert given[-1].seconds(None) == 1000
 
 

@@ -1,11 +1,18 @@
 """Small models in ONNX text syntax."""
 
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
 import numpy as np
 import onnx.parser
 import onnx_ir as ir
 from onnx import numpy_helper
 
-from jitcore.verify import verify
+from jitcore.runtime import Runtime
+from jitcore.verify import Runnable, verify
+
+CPU = Runtime()
 
 
 def build(text, opset=18, **weights):
@@ -20,6 +27,32 @@ def rand(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
 
 
-def check(original, candidate=None, *, samples=None, lossy=False, **options):
-    files = (model.SerializeToString() for model in (original, candidate or original))
-    return verify(ir.from_proto(original), *files, samples=samples, lossy=lossy, **options)
+@contextmanager
+def runnable(model):
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.onnx")
+        path.write_bytes(model.SerializeToString())
+        # onnx_ir has no map type, and verification needs none of the outputs' types.
+        described = onnx.load(path)
+        for output in described.graph.output:
+            if output.type.sequence_type.elem_type.HasField("map_type"):
+                output.ClearField("type")
+        with Runnable(ir.from_proto(described), path) as loaded:
+            yield loaded
+
+
+def check(original, result=None, *, runtime=CPU, samples=None, lossy=False, **options):
+    with runnable(original) as before, runnable(result or original) as after:
+        return verify(runtime, before, after, samples=samples, lossy=lossy, **options)
+
+
+def watched(on_session):
+    """A runtime that passes each new session, its model's bytes and its options to a function."""
+
+    class Watched(Runtime):
+        def session(self, path, **options):
+            session = super().session(path, **options)
+            on_session(session, path.read_bytes(), options)
+            return session
+
+    return Watched()

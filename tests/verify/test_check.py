@@ -1,16 +1,17 @@
 import json
 import re
 import sys
-import weakref
+from contextlib import contextmanager
 
 import numpy as np
 import onnx_ir as ir
 import pytest
 
-from jitcore import runtime
 from jitcore.errors import InvalidValue, VerificationError
-from jitcore.verify import Verification, read_samples
-from jitcore.verify import check as check_module
+from jitcore.findings.verification import Observed, Remedy, Skipped
+from jitcore.runtime import Runtime
+from jitcore.samples import read_samples
+from jitcore.verify import Verification
 from tests.verify.models import build, check, rand
 
 W = rand(16, 32)
@@ -28,32 +29,56 @@ def given(model, **arrays):
 def test_the_record_is_plain_data():
     record = check(build(LINEAR, w=W))
     assert (record.verified, record.inputs, record.rel_l2) == (True, "generated", 0)
-    assert "x[2,16]" in record.description
+    assert record.description == "4 generated input sets (x[2,16]; x[3,16]; x[1,16])"
+    assert record.brief_description == "4 generated input sets"
     for each in (record, Verification.skipped("why", "how")):
         assert json.loads(json.dumps(each.to_dict(), allow_nan=False)) == each.to_dict()
 
 
-def test_lossy_errors_sum_over_rounds_with_one_model_in_memory(monkeypatch):
-    alive, peaks, load = weakref.WeakSet(), [], runtime.Session.__init__
+def counting_runtime():
+    """Return a runtime, and a list that gets the number of open sessions each time one opens."""
+    alive, peaks = [], []
 
-    def counting(self, *args, **options):
-        alive.add(self)
-        peaks.append(len(alive))
-        load(self, *args, **options)
+    class Counting(Runtime):
+        @contextmanager
+        def session(self, model, **options):
+            with super().session(model, **options) as session:
+                alive.append(session)
+                peaks.append(len(alive))
+                try:
+                    yield session
+                finally:
+                    alive.remove(session)
 
-    monkeypatch.setattr(runtime.Session, "__init__", counting)
-    monkeypatch.setattr(check_module, "_ROUND_BYTES", 1)
+    return Counting(), peaks
+
+
+@pytest.mark.slow
+def test_large_outputs_are_compared_in_rounds():
+    """Each batch of 256 rows gives 128 MiB, and a round holds two."""
+    runtime, peaks = counting_runtime()
+    text = "(float[N,16] x) => (float[N,?] y) { s = Mul(x, k) y = Tile(s, n) }"
+    model, other = (build(text, k=np.float32(k), n=[1, 8192]) for k in (1, [2] + [1] * 15))
+    x = rand(600, 16)
+    record = check(model, other, runtime=runtime, samples=given(model, x=x), lossy=True)
+    assert record.rel_l2 == pytest.approx(np.linalg.norm(x[:, 0]) / np.linalg.norm(x), 1e-4)
+    assert peaks == [1] * 4
+
+
+def test_lossy_errors_sum_over_batches_with_one_model_in_memory():
+    runtime, peaks = counting_runtime()
     x, rounded, model = rand(600, 16), W.round(1), build(LINEAR, w=W)
-    record = check(model, build(LINEAR, w=rounded), samples=given(model, x=x), lossy=True)
+    samples = given(model, x=x)
+    record = check(model, build(LINEAR, w=rounded), runtime=runtime, samples=samples, lossy=True)
     error = x @ rounded - x @ W
     assert record.rel_l2 == pytest.approx(np.linalg.norm(error) / np.linalg.norm(x @ W), 1e-4)
     assert record.max_abs_error == pytest.approx(np.abs(error).max(), 1e-4)
     assert record.outputs["y"]["rel_l2"] == record.rel_l2
     assert (record.inputs, record.description) == ("data", "600 given samples")
-    assert peaks == [1] * 6
+    assert peaks == [1] * 2
     for broken in (build(LINEAR, w=rounded), build(LINEAR.replace("N,16", "2,16"), w=W)):
         with pytest.raises(VerificationError):
-            check(model, broken)
+            check(model, broken, runtime=runtime)
     assert set(peaks) == {1}
 
 
@@ -88,16 +113,10 @@ def test_sequences_maps_and_strings_are_compared():
         (words, ("b",), ("c",)),
     ]:
         model = build(text.format(*same))
-        # onnx_ir has no map type, and verification needs none of the outputs' types.
-        described = build(text.format(*same))
-        described.graph.output[0].ClearField("type")
-        graph, original = ir.from_proto(described), model.SerializeToString()
-        options = {"samples": None, "lossy": False}
-        assert check_module.verify(graph, original, original, **options).verified
+        assert check(model).verified
         for other in others:
-            candidate = build(text.format(*other)).SerializeToString()
             with pytest.raises(VerificationError, match="'y' differs"):
-                check_module.verify(graph, original, candidate, **options)
+                check(model, build(text.format(*other)))
 
 
 def test_changed_labels_are_counted_in_a_lossy_result():
@@ -113,7 +132,7 @@ def test_a_shape_that_depends_on_the_data():
     samples = given(model, x=np.float32([4, -1, 3]))
     record = check(model, other, samples=samples, lossy=True)
     assert record.rel_l2 == pytest.approx(3 / 5)
-    assert "depends on the data" in record.notes[0]
+    assert (record.notes[0].code, record.notes[0].values["output"]) == (Observed.RESHAPED, "y")
     with pytest.raises(VerificationError, match="became"):
         check(model, other, samples=samples)
 
@@ -125,13 +144,13 @@ def test_random_outputs_are_compared_in_form_only():
     outputs = "float[N] y, float[N] z"
     record = check(unary(f"{NOISY} z = Neg(x)", outputs))
     assert record.verified and record.outputs["y"]["rel_l2"] is None
-    assert "'y' depends on random operators" in record.notes[0]
+    assert record.notes == (Observed.RANDOM(output="y"),)
     with pytest.raises(VerificationError, match="'z' differs"):
         check(unary(f"{NOISY} z = Neg(x)", outputs), unary(f"{NOISY} z = Abs(x)", outputs))
     coin = "u = RandomUniform<shape = [1]>() h = Constant<value_float = 0.5>() y = Less(u, h)"
     for model in (unary(NOISY), unary(coin, "bool[1] y")):
         record = check(model)
-        assert not record.verified and "random" in record.reason and record.remedy
+        assert not record.verified and record.reason.code is Skipped.ALL_RANDOM and record.remedy
 
 
 @pytest.mark.parametrize(
@@ -204,7 +223,8 @@ def test_an_original_that_cannot_be_run_is_not_verified(model, reason):
 def test_without_onnxruntime(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     record = check(unary("y = Neg(x)"))
-    assert not record.verified and "jitcore[runtime]" in record.remedy
+    assert not record.verified and record.remedy.code is Remedy.INSTALL_RUNTIME
+    assert "jitcore[runtime]" in record.remedy
 
 
 def test_samples_that_the_original_refuses():
@@ -224,3 +244,8 @@ def test_fixed_input_shapes_apply_to_samples_and_generated_inputs():
     model, fixed = build(LINEAR, w=W), build(LINEAR.replace("N,", "1,"), w=W)
     for samples in (None, given(model, x=rand(5, 16))):
         assert check(model, fixed, samples=samples, input_shapes={"x": (1, 16)}).verified
+
+
+def test_a_provider_that_is_missing_verifies_nothing():
+    record = check(unary("y = Neg(x)"), runtime=Runtime("AbacusExecutionProvider"))
+    assert record.reason.code is Skipped.CANNOT_LOAD and "Abacus" in record.reason

@@ -5,10 +5,13 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
+from jitcore import Config
+from jitcore.config import settings
 from jitcore.errors import InvalidValue
-from jitcore.runtime import Session
-from jitcore.verify import error_between, read_samples
-from tests.verify.models import build, check, rand
+from jitcore.samples import read_samples
+from jitcore.verify import error_between
+from jitcore.verify.metrics import METRICS
+from tests.verify.models import CPU, build, check, rand
 
 
 def between(metric, want, got):
@@ -100,8 +103,13 @@ def test_labels_have_top1_alone():
                 between(metric, want, want)
     with pytest.raises(InvalidValue, match=r"'y' is float32\[4,1\]; use rel_l2$"):
         between("top1", rand(4, 1), rand(4, 1))
-    with pytest.raises(InvalidValue, match="unknown metric 'mse'"):
-        between("mse", rand(4), rand(4))
+
+
+def test_config_takes_the_names_of_the_table_and_no_others():
+    assert [Config(metric=name).metric for name in METRICS] == list(METRICS)
+    assert tuple(METRICS) == settings.METRICS
+    with pytest.raises(InvalidValue, match="'mse'"):
+        Config(metric="mse")
 
 
 def test_what_only_one_model_gave_counts_in_full():
@@ -143,7 +151,7 @@ def test_verification_reports_the_same_numbers(metric):
     text = "(float[batch,L,4] x) => (float[batch,L,6] y) { y = MatMul(x, w) }"
     models = build(text, w=rand(4, 6)), build(text, w=rand(4, 6).round())
     samples = read_samples({"x": rand(11, 3, 4)}, ir.from_proto(models[0]))
-    sessions = [Session(model.SerializeToString()) for model in models]
+    sessions = [CPU.session(model.SerializeToString()) for model in models]
     wanted, got = ([session.run(feed) for feed in samples.batches] for session in sessions)
     record = check(*models, samples=samples, lossy=True, metric=metric)
     assert record.error == error_between(metric, wanted, got) > 0

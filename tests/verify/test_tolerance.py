@@ -3,10 +3,11 @@ import onnx_ir as ir
 import pytest
 
 from jitcore.errors import VerificationError
-from jitcore.runtime import Session
-from jitcore.verify import read_samples
-from jitcore.verify.outputs import flatten
-from jitcore.verify.tolerance import Tolerance, fault
+from jitcore.findings.verification import Observed, Skipped
+from jitcore.runtime import Runtime
+from jitcore.samples import read_samples
+from jitcore.verify import Output
+from jitcore.verify.tolerance import Tolerance, beyond_rounding
 from tests.verify.models import build, check, rand
 
 
@@ -71,7 +72,7 @@ def test_amplified_rounding_is_no_fault():
     tail = "k = Constant<value_float = 100.0>() t = Mul(s, k) y = Sin(t)"
     record = check(*regrouped(tail, "float[256,8] y", rand(32, 8)))
     assert record.rel_l2 > 1e-4
-    assert "sensitive to rounding" in record.notes[0]
+    assert record.notes == (Observed.SENSITIVE(output="y"),)
 
 
 def test_rounding_that_swamps_every_output_verifies_nothing():
@@ -79,7 +80,7 @@ def test_rounding_that_swamps_every_output_verifies_nothing():
     record = check(*regrouped(tail, "float[256,8] y", rand(32, 8)))
     assert record.rel_l2 > 0.3
     assert not record.verified
-    assert "rounding alone" in record.reason
+    assert record.reason.code is Skipped.ROUNDING_DOMINATES
 
 
 @pytest.mark.parametrize(
@@ -109,8 +110,8 @@ def test_the_gaps_between_a_few_logits_are_no_steps_of_a_grid():
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 @pytest.mark.parametrize(("steps", "allowed"), [(1, True), (2, True), (3, False)])
 def test_a_short_dequantized_output_shows_its_step(dtype, steps, allowed):
-    want, got = (flatten(dtype([-3, 0, 7, 12 + k]) * dtype(0.37)) for k in (0, steps))
-    assert (fault(want, got, Tolerance(1e-2, quantized=True)) is None) == allowed
+    want, got = (Output.of(dtype([-3, 0, 7, 12 + k]) * dtype(0.37)) for k in (0, steps))
+    assert (beyond_rounding(want, got, Tolerance(1e-2, quantized=True)) is None) == allowed
 
 
 def test_tiny_sigmoid_results_have_an_absolute_error():
@@ -168,7 +169,7 @@ def test_nan_and_infinity_stay_where_they_are():
             check(model, build(text, w=np.float32(w)))
 
 
-class TestBlame:
+class TestFaultyOptimizer:
     """onnxruntime's optimizer is made wrong for one of the models, by swapping in another."""
 
     TEXT = "(float[N] x) => (float[N] y) {{ {} }}"
@@ -176,30 +177,29 @@ class TestBlame:
     sound = build(TEXT.format("a = Neg(x) y = Identity(a)"))
     wrong = build(TEXT.format("y = Abs(x)"))
 
-    @pytest.fixture
-    def miscompile(self, monkeypatch):
-        load, victims = Session.__init__, []
+    def miscompiling(self, *victims):
+        hit, wrong = [each.SerializeToString() for each in victims], self.wrong.SerializeToString()
 
-        def swapping(session, source, *, optimize=True, **_):
-            hit = optimize and any(source == victim.SerializeToString() for victim in victims)
-            load(session, self.wrong.SerializeToString() if hit else source, optimize=optimize)
+        class Miscompiling(Runtime):
+            def session(self, path, *, optimize, **options):
+                model = wrong if optimize and path.read_bytes() in hit else path
+                return super().session(model, optimize=optimize, **options)
 
-        monkeypatch.setattr(Session, "__init__", swapping)
-        return victims.extend
+        return Miscompiling()
 
-    def test_a_sound_result_passes_when_the_original_is_miscompiled(self, miscompile):
-        miscompile([self.original])
-        assert check(self.original, self.sound).rel_l2 == 0
-        miscompile([self.sound])
-        assert "compared with them off" in check(self.original, self.sound).notes[0]
+    def test_a_sound_result_passes_when_the_original_is_miscompiled(self):
+        runtime = self.miscompiling(self.original)
+        assert check(self.original, self.sound, runtime=runtime).rel_l2 == 0
+        runtime = self.miscompiling(self.original, self.sound)
+        record = check(self.original, self.sound, runtime=runtime)
+        assert record.verified and record.notes == (Observed.OPTIMIZATIONS_OFF(),)
 
-    def test_a_result_with_the_same_fault_as_the_optimizer_fails(self, miscompile):
-        miscompile([self.original])
+    def test_a_result_with_the_same_fault_as_the_optimizer_fails(self):
         with pytest.raises(VerificationError):
-            check(self.original, self.wrong)
+            check(self.original, self.wrong, runtime=self.miscompiling(self.original))
 
-    def test_a_result_that_alone_is_miscompiled_fails(self, miscompile):
-        miscompile([self.sound])
+    def test_a_result_that_alone_is_miscompiled_fails(self):
+        runtime = self.miscompiling(self.sound)
         samples = read_samples({"x": rand(9)}, ir.from_proto(self.original))
         with pytest.raises(VerificationError, match=r"on the samples .* optimizations on"):
-            check(self.original, self.sound, samples=samples)
+            check(self.original, self.sound, runtime=runtime, samples=samples)

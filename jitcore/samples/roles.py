@@ -8,8 +8,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-from jitcore.verify.flow import Flow
-from jitcore.verify.interface import Input, is_float
+from jitcore.graph.dataflow import DataFlow
+from jitcore.samples.inputs import Input, is_float
 
 # Operators whose result holds elements of their first input, unchanged.
 _MOVERS = frozenset(
@@ -27,60 +27,60 @@ _FEWEST_FEATURES = 16
 _MOST_DECODING_STEPS = 32
 
 
-class Role(enum.Enum):
+class InputRole(enum.Enum):
     PLAIN = enum.auto()
-    FLAG = enum.auto()
+    FLAG = enum.auto()  # a single bool
     MASK = enum.auto()
-    INDEX = enum.auto()
+    INDEX = enum.auto()  # into a table, as token ids are
     POSITION = enum.auto()
-    LENGTH = enum.auto()
-    CACHE = enum.auto()
-    FACTOR = enum.auto()
-    VOICE = enum.auto()  # a vector beside tokens, which decides how long the output is
+    LENGTH = enum.auto()  # of each sequence in the batch
+    CACHE = enum.auto()  # a KV cache
+    FACTOR = enum.auto()  # such as a temperature or a speed, which must stay near 1
+    SPEAKER = enum.auto()  # text to speech: an embedding that affects the length of the audio
     SAMPLE_RATE = enum.auto()
 
 
 @dataclass(frozen=True)
-class Usage:
-    """An input, and what its readers expect of it."""
+class InputTraits:
+    """An input, and what the nodes that read it expect of its shape and values."""
 
     spec: Input
-    role: Role
+    role: InputRole
     table_rows: int | None  # of the smallest table that it indexes
     axis_sizes: dict[int, int]  # that the first layer's weights demand; axes may be negative
-    decides_sizes: bool
+    decides_sizes: bool  # so that large values could ask for much memory
     only_multiplies: bool  # so that zero is a safe value
 
 
-def study(inputs: list[Input], flow: Flow) -> list[Usage]:
-    """Return the usage of every input."""
+def input_traits(inputs: list[Input], flow: DataFlow) -> list[InputTraits]:
     values = {value.name: value for value in flow.model.graph.inputs}
     rows = {spec.name: _table_rows(values[spec.name], flow) for spec in inputs}
     token_dims = [spec.dims for spec in inputs if rows[spec.name] and len(spec.dims or ()) == 2]
-    usages = []
-    for spec in inputs:
+
+    def traits_of(spec: Input) -> InputTraits:
         value = values[spec.name]
         role = _role(spec, value, rows[spec.name], beside_tokens=spec.dims in token_dims)
         floats = spec.dtype is not None and is_float(spec.dtype)
-        knob = floats and _is_small(spec)
-        sizing = role is Role.PLAIN and (knob or not floats) and flow.decides_sizes(value)
-        if floats and role is Role.PLAIN and token_dims and _is_vector(spec):
-            role = Role.VOICE if flow.decides_sizes(value) else role
-        readers = {node.op_type for node, _ in _readers(value, flow)} if knob else set()
-        usages.append(
-            Usage(
-                spec,
-                Role.FACTOR if knob and sizing else role,
-                rows[spec.name],
-                _axis_sizes(value, flow),
-                decides_sizes=sizing,
-                only_multiplies=readers - _MOVERS == {"Mul"},
-            )
+        setting = floats and _is_setting(spec)
+        sizing = role is InputRole.PLAIN and (setting or not floats) and flow.decides_sizes(value)
+        if setting and sizing:
+            role = InputRole.FACTOR
+        elif floats and role is InputRole.PLAIN and token_dims and _is_vector(spec):
+            role = InputRole.SPEAKER if flow.decides_sizes(value) else role
+        readers = {node.op_type for node, _ in _readers(value, flow)} if setting else set()
+        return InputTraits(
+            spec,
+            role,
+            rows[spec.name],
+            _axis_sizes(value, flow),
+            decides_sizes=sizing,
+            only_multiplies=readers - _MOVERS == {"Mul"},
         )
-    return usages
+
+    return [traits_of(spec) for spec in inputs]
 
 
-def vocabulary(flow: Flow) -> list[str]:
+def vocabulary(flow: DataFlow) -> list[str]:
     """Return the strings that the model's encoders and comparisons know."""
     words: list[Any] = []
     for node in flow.nodes:
@@ -95,8 +95,8 @@ def vocabulary(flow: Flow) -> list[str]:
     return list(dict.fromkeys(texts))
 
 
-def _is_small(spec: Input) -> bool:
-    """Tell whether the input is a few settings, not data."""
+def _is_setting(spec: Input) -> bool:
+    """Tell whether the input is a few numbers that steer the model, as opposed to data."""
     sizes = [dim for dim in spec.dims or () if isinstance(dim, int)]
     fixed = spec.dims is not None and len(sizes) == len(spec.dims)
     return fixed and not spec.sequence and len(sizes) <= 1 and sum(sizes) <= _MOST_SETTINGS
@@ -107,42 +107,42 @@ def _is_vector(spec: Input) -> bool:
     return len(dims) in (1, 2) and isinstance(dims[-1], int) and dims[-1] >= _FEWEST_FEATURES
 
 
-def _role(spec: Input, value: ir.Value, rows: int | None, beside_tokens: bool) -> Role:
+def _role(spec: Input, value: ir.Value, rows: int | None, beside_tokens: bool) -> InputRole:
     if spec.dtype is None or spec.dtype.kind == "O":
-        return Role.PLAIN
+        return InputRole.PLAIN
     name, rank = spec.name.lower(), len(spec.dims or ())
     single = spec.dims is not None and all(dim == 1 for dim in spec.dims)
     if spec.dtype.kind == "b" and single:
-        return Role.FLAG
+        return InputRole.FLAG
     if "mask" in name:
-        return Role.MASK
+        return InputRole.MASK
     if is_float(spec.dtype):
         if rank >= 3 and re.search("past|cache|key_values", name):
-            return Role.CACHE
+            return InputRole.CACHE
         factor = rank <= 1 and re.search("scale|temperature|speed|rate|sigma|penalty", name)
-        return Role.FACTOR if factor else Role.PLAIN
+        return InputRole.FACTOR if factor else InputRole.PLAIN
     if spec.dtype.kind not in "iu":
-        return Role.PLAIN
+        return InputRole.PLAIN
     if re.search("position|pos_ids", name):
-        return Role.POSITION
+        return InputRole.POSITION
     if rows is not None:
-        return Role.INDEX
+        return InputRole.INDEX
     recurrent = any(node.op_type in _RECURRENT and slot == 4 for node, slot in value.uses())
     if recurrent or (rank <= 1 and re.search(r"length|lens|len(\b|_)", name)):
-        return Role.LENGTH
+        return InputRole.LENGTH
     if single and re.fullmatch("sr|sampl(e|ing)_rate", name):
-        return Role.SAMPLE_RATE
-    return Role.MASK if beside_tokens else Role.PLAIN
+        return InputRole.SAMPLE_RATE
+    return InputRole.MASK if beside_tokens else InputRole.PLAIN
 
 
-def _table_rows(start: ir.Value, flow: Flow) -> int | None:
+def _table_rows(start: ir.Value, flow: DataFlow) -> int | None:
     limits = [
         rows for node, slot in _readers(start, flow) if (rows := _rows_indexed(node, slot, flow))
     ]
     return min(limits, default=None)
 
 
-def _readers(start: ir.Value, flow: Flow) -> Iterator[tuple[ir.Node, int]]:
+def _readers(start: ir.Value, flow: DataFlow) -> Iterator[tuple[ir.Node, int]]:
     """Yield each use of the value's elements, wherever they have been moved."""
     seen, pending = {start}, [start]
     while pending:
@@ -158,7 +158,7 @@ def _readers(start: ir.Value, flow: Flow) -> Iterator[tuple[ir.Node, int]]:
         seen.update(following)
 
 
-def _rows_indexed(node: ir.Node, slot: int, flow: Flow) -> int | None:
+def _rows_indexed(node: ir.Node, slot: int, flow: DataFlow) -> int | None:
     if node.op_type in ("Gather", "GatherElements", "GatherBlockQuantized") and slot == 1:
         axis = _integer(node, "axis", _integer(node, "gather_axis", 0))
         return _size(node.inputs[0], axis, flow)
@@ -169,7 +169,8 @@ def _rows_indexed(node: ir.Node, slot: int, flow: Flow) -> int | None:
     return None
 
 
-def _axis_sizes(start: ir.Value, flow: Flow) -> dict[int, int]:
+def _axis_sizes(start: ir.Value, flow: DataFlow) -> dict[int, int]:
+    """Follow an input to its first layers, keeping track of where Transposes put its axes."""
     sizes: dict[int, int | None] = {}
     rank = 0 if start.shape is None else len(start.shape)
     seen = {start}
@@ -197,7 +198,7 @@ def _axis_sizes(start: ir.Value, flow: Flow) -> dict[int, int]:
     return {axis: size for axis, size in sizes.items() if size}
 
 
-def _size(value: ir.Value | None, axis: int, flow: Flow) -> int | None:
+def _size(value: ir.Value | None, axis: int, flow: DataFlow) -> int | None:
     """Return a weight's length along an axis, looking through the steps that decode it."""
     for _ in range(_MOST_DECODING_STEPS):
         if value is None:

@@ -2,18 +2,18 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from jitcore.runtime import Session
-from jitcore.verify.flow import Flow
-from jitcore.verify.generate import Search
-from jitcore.verify.interface import model_inputs
+from jitcore.graph.dataflow import DataFlow
+from jitcore.runtime import Runtime
+from jitcore.samples import model_inputs
+from jitcore.verify import InputSearch
 from tests.verify.models import build, check, rand
 
 
 def feeds(proto, fixed=None):
     model = ir.from_proto(proto)
-    session = Session(proto.SerializeToString(), optimize=False, threads=1)
-    search = Search(session, model_inputs(model, fixed), Flow(model))
-    return [trial.feed for trial in search.trials(stress=True)]
+    with Runtime(threads=1).session(proto.SerializeToString(), optimize=False) as session:
+        search = InputSearch(session, DataFlow(model), model_inputs(model, fixed))
+        return [case.feed for case in search.cases(stress=True)]
 
 
 def shapes(found, name):

@@ -7,9 +7,8 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from jitcore.verify.batches import names_batch, names_time
-from jitcore.verify.interface import Dim, is_float
-from jitcore.verify.usage import Role, Usage
+from jitcore.samples.inputs import Dim, is_float, names_batch, names_time
+from jitcore.samples.roles import InputRole, InputTraits
 
 _ARITHMETIC: dict[type, Callable[[int, int], int]] = {
     ast.Add: operator.add,
@@ -19,7 +18,7 @@ _ARITHMETIC: dict[type, Callable[[int, int], int]] = {
 }
 
 
-class Kind(enum.Enum):
+class AxisKind(enum.Enum):
     BATCH = enum.auto()
     LENGTH = enum.auto()
     CHANNELS = enum.auto()
@@ -30,7 +29,7 @@ class Kind(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Plan:
+class AxisSizes:
     """A size for each kind of axis."""
 
     batch: int
@@ -42,14 +41,14 @@ class Plan:
     mask_spans_cache: bool = False  # whatever the name of its axis says
     rank: int = 2  # of inputs that declare none
 
-    def fallbacks(self, cached: bool) -> Iterator["Plan"]:
-        """Yield this plan, then others for models that refuse it, the likeliest first."""
+    def fallbacks(self, has_cache: bool) -> Iterator["AxisSizes"]:
+        """Yield these sizes, then others for models that refuse them, the likeliest first."""
         yield self
         side, step = self.image[0], self.batch
         same = replace(self, distinct=False)
         for base in (self, same):
             yield base
-            if cached:
+            if has_cache:
                 yield replace(base, mask_spans_cache=True)
                 yield replace(base, length=1)
                 yield replace(base, past=0)
@@ -71,55 +70,55 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Layout:
+class FeedShapes:
     """The shapes of one feed, and the sizes that its values have to respect."""
 
-    shapes: dict[str, tuple[int, ...]]
-    past: int
-    length: int
+    by_input: dict[str, tuple[int, ...]]
+    past: int  # positions in the KV cache
+    length: int  # new tokens or frames
 
 
-class Axes:
+class DynamicAxes:
     """A model's dynamic axes by name. An axis without a name is called after its place."""
 
-    def __init__(self, usages: list[Usage], rank: int) -> None:
-        self._usages = usages
-        self._dims = {usage.spec.name: _dims(usage, rank) for usage in usages}
-        self.kinds: dict[str, Kind] = {}
-        self.demanded: dict[str, int] = {}
-        self.cached = any(usage.role is Role.CACHE for usage in usages)
-        # A mask only follows other inputs, so they say what its axes are.
-        for usage in sorted(usages, key=lambda usage: usage.role is Role.MASK):
-            dims = self._dims[usage.spec.name]
+    def __init__(self, inputs: list[InputTraits], rank: int) -> None:
+        self._inputs = inputs
+        self._dims = {traits.spec.name: _dims(traits, rank) for traits in inputs}
+        self.kinds: dict[str, AxisKind] = {}
+        self.demanded: dict[str, int] = {}  # the sizes that weights dictate
+        self.has_cache = any(traits.role is InputRole.CACHE for traits in inputs)
+        # Masks come last: an axis that a mask shares takes its kind from the other input.
+        for traits in sorted(inputs, key=lambda traits: traits.role is InputRole.MASK):
+            dims = self._dims[traits.spec.name]
             for axis, dim in enumerate(dims):
                 if isinstance(dim, int):
                     continue
-                self.kinds.setdefault(dim, self._kind(usage, dims, axis))
-                if size := usage.axis_sizes.get(axis) or usage.axis_sizes.get(axis - len(dims)):
+                self.kinds.setdefault(dim, self._kind(traits, dims, axis))
+                if size := traits.axis_sizes.get(axis) or traits.axis_sizes.get(axis - len(dims)):
                     self.demanded[dim] = size
 
-    def sizes(self, plan: Plan) -> dict[str, int]:
+    def sizes(self, wanted: AxisSizes) -> dict[str, int]:
         """Return the size of every axis that does not follow from others."""
         first_and_step = {
-            Kind.BATCH: (plan.batch, 2),
-            Kind.LENGTH: (plan.length, 2),
-            Kind.CHANNELS: (plan.channels, 0),
-            Kind.HEIGHT: (plan.image[0], 64),
-            Kind.WIDTH: (plan.image[1], 64),
-            Kind.PAST: (plan.past, 0),
+            AxisKind.BATCH: (wanted.batch, 2),
+            AxisKind.LENGTH: (wanted.length, 2),
+            AxisKind.CHANNELS: (wanted.channels, 0),
+            AxisKind.HEIGHT: (wanted.image[0], 64),
+            AxisKind.WIDTH: (wanted.image[1], 64),
+            AxisKind.PAST: (wanted.past, 0),
         }
-        seen = dict.fromkeys(Kind, 0)
+        seen = dict.fromkeys(AxisKind, 0)
         sizes: dict[str, int] = {}
         ones = dict.fromkeys(self.kinds, 1)
         for name, kind in self.kinds.items():
-            if kind is Kind.TOTAL or _evaluate(name, ones) is not None:
+            if kind is AxisKind.TOTAL or _evaluate(name, ones) is not None:
                 continue
             first, step = first_and_step[kind]
-            sizes[name] = self.demanded.get(name, first + plan.distinct * step * (seen[kind] % 8))
+            sizes[name] = self.demanded.get(name, first + wanted.distinct * step * (seen[kind] % 8))
             seen[kind] += 1
         return sizes
 
-    def layout(self, sizes: Mapping[str, int], plan: Plan) -> Layout:
+    def shapes(self, sizes: Mapping[str, int], wanted: AxisSizes) -> FeedShapes:
         """Return every input's shape, given the sizes of the free axes."""
 
         def size(dim: int | str) -> int:
@@ -129,70 +128,80 @@ class Axes:
 
         past, length = size(self._past_dim()), size(self._length_dim())
         shapes = {}
-        for usage in self._usages:
-            dims = self._dims[usage.spec.name]
+        for traits in self._inputs:
+            dims = self._dims[traits.spec.name]
             shape = [
-                past + length if self.kinds.get(str(dim)) is Kind.TOTAL else size(dim)
+                past + length if self.kinds.get(str(dim)) is AxisKind.TOTAL else size(dim)
                 for dim in dims
             ]
-            stretch = plan.mask_spans_cache and usage.role is Role.MASK
+            stretch = wanted.mask_spans_cache and traits.role is InputRole.MASK
             if stretch and dims and isinstance(dims[-1], str):
                 shape[-1] = past + length
-            shapes[usage.spec.name] = tuple(shape)
-        return Layout(shapes, past, length)
+            shapes[traits.spec.name] = tuple(shape)
+        return FeedShapes(shapes, past, length)
 
     def of_input(self, name: str) -> list[str]:
         return [dim for dim in self._dims[name] if isinstance(dim, str)]
 
     def _past_dim(self) -> int | str:
-        return next((name for name, kind in self.kinds.items() if kind is Kind.PAST), 0)
+        return next((name for name, kind in self.kinds.items() if kind is AxisKind.PAST), 0)
 
     def _length_dim(self) -> int | str:
         """Return the axis along which the main input's tokens or frames run."""
-        main = [u for u in self._usages if u.role in (Role.INDEX, Role.PLAIN)]
-        main.sort(key=lambda usage: "encoder" in usage.spec.name)
-        for dims in (self._dims[usage.spec.name] for usage in main):
+        main = [u for u in self._inputs if u.role in (InputRole.INDEX, InputRole.PLAIN)]
+        main.sort(key=lambda traits: "encoder" in traits.spec.name)
+        for dims in (self._dims[traits.spec.name] for traits in main):
             if len(dims) > 1:
-                lengths = (dim for dim in dims if self.kinds.get(str(dim)) is Kind.LENGTH)
+                lengths = (dim for dim in dims if self.kinds.get(str(dim)) is AxisKind.LENGTH)
                 return next(lengths, dims[1])
         return 1
 
-    def _kind(self, usage: Usage, dims: list[int | str], axis: int) -> Kind:
-        spec = usage.spec
+    def _kind(self, traits: InputTraits, dims: list[int | str], axis: int) -> AxisKind:
+        spec = traits.spec
         declared = spec.dims[axis] if spec.dims else None
         name = declared.lower() if isinstance(declared, str) else ""
         if names_batch(name):
-            return Kind.BATCH
-        if self.cached and usage.role is not Role.CACHE and "encoder" not in spec.name + name:
-            last_of_mask = usage.role is Role.MASK and axis == len(dims) - 1
+            return AxisKind.BATCH
+        if (
+            self.has_cache
+            and traits.role is not InputRole.CACHE
+            and "encoder" not in spec.name + name
+        ):
+            last_of_mask = traits.role is InputRole.MASK and axis == len(dims) - 1
             if last_of_mask or "total" in name or ("past" in name and "+" in name):
-                return Kind.TOTAL
+                return AxisKind.TOTAL
         if axis == 0 and len(dims) > 1 and not names_time(name) and "past" not in name:
-            return Kind.LENGTH if any(map(names_batch, spec.dims or ())) else Kind.BATCH
-        if "past" in name or usage.role is Role.CACHE:
-            return Kind.LENGTH if "encoder" in spec.name else Kind.PAST
-        if len(dims) == 1 and usage.role is Role.LENGTH:
-            return Kind.BATCH
-        return _image_kind(usage, dims, axis, name) or Kind.LENGTH
+            return AxisKind.LENGTH if any(map(names_batch, spec.dims or ())) else AxisKind.BATCH
+        if "past" in name or traits.role is InputRole.CACHE:
+            return AxisKind.LENGTH if "encoder" in spec.name else AxisKind.PAST
+        if len(dims) == 1 and traits.role is InputRole.LENGTH:
+            return AxisKind.BATCH
+        return _image_kind(traits, dims, axis, name) or AxisKind.LENGTH
 
 
-def _dims(usage: Usage, rank: int) -> list[int | str]:
-    spec = usage.spec
+def _dims(traits: InputTraits, rank: int) -> list[int | str]:
+    spec = traits.spec
     dims: tuple[Dim, ...] = (None,) * rank if spec.dims is None else spec.dims
     return [f"{spec.name}[{axis}]" if dim is None else dim for axis, dim in enumerate(dims)]
 
 
-def _image_kind(usage: Usage, dims: list[int | str], axis: int, name: str) -> Kind | None:
-    for word, kind in (("height", Kind.HEIGHT), ("width", Kind.WIDTH), ("chan", Kind.CHANNELS)):
+def _image_kind(
+    traits: InputTraits, dims: list[int | str], axis: int, name: str
+) -> AxisKind | None:
+    for word, kind in (
+        ("height", AxisKind.HEIGHT),
+        ("width", AxisKind.WIDTH),
+        ("chan", AxisKind.CHANNELS),
+    ):
         if word in name:
             return kind
-    dtype = usage.spec.dtype
+    dtype = traits.spec.dtype
     pixels = dtype is not None and (is_float(dtype) or dtype.itemsize == 1)
-    if len(dims) != 4 or not pixels or names_time(name) or usage.role is not Role.PLAIN:
+    if len(dims) != 4 or not pixels or names_time(name) or traits.role is not InputRole.PLAIN:
         return None
-    if dims[3] in (1, 3, 4) or 3 in usage.axis_sizes:
-        return {1: Kind.HEIGHT, 2: Kind.WIDTH, 3: Kind.CHANNELS}.get(axis)
-    return {1: Kind.CHANNELS, 2: Kind.HEIGHT, 3: Kind.WIDTH}.get(axis)
+    if dims[3] in (1, 3, 4) or 3 in traits.axis_sizes:
+        return {1: AxisKind.HEIGHT, 2: AxisKind.WIDTH, 3: AxisKind.CHANNELS}.get(axis)
+    return {1: AxisKind.CHANNELS, 2: AxisKind.HEIGHT, 3: AxisKind.WIDTH}.get(axis)
 
 
 def _evaluate(text: str, sizes: Mapping[str, int]) -> int | None:

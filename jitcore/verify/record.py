@@ -3,6 +3,19 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from jitcore.findings import Finding
+from jitcore.findings.verification import Inputs
+
+_NOT_RUN = Inputs.NOT_RUN()
+
+
+class Unverifiable(Exception):
+    """The models cannot be compared here, which does not speak against the result."""
+
+    def __init__(self, reason: Finding, remedy: Finding) -> None:
+        super().__init__(reason)
+        self.reason, self.remedy = reason, remedy
+
 
 @dataclass(frozen=True)
 class Verification:
@@ -16,7 +29,7 @@ class Verification:
 
     verified: bool
     inputs: str | None = None
-    description: str = "not run"
+    description: str = _NOT_RUN
     rel_l2: float | None = None
     max_abs_error: float | None = None
     outputs: dict[str, dict[str, float | None]] = field(default_factory=dict)
@@ -31,6 +44,14 @@ class Verification:
     def skipped(cls, reason: str, remedy: str | None = None) -> "Verification":
         """Return the record of a result that was not run against its original."""
         return cls(verified=False, reason=reason, remedy=remedy)
+
+    @property
+    def brief_description(self) -> str:
+        """`description` without the shapes of generated inputs."""
+        full = self.description
+        if isinstance(full, Finding) and full.code is Inputs.GENERATED:
+            return str(full.values["sets"])
+        return full
 
     def to_dict(self) -> dict[str, Any]:
         """Return the fields as JSON holds them."""

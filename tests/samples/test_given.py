@@ -4,7 +4,7 @@ import onnx_ir as ir
 import pytest
 
 from jitcore.errors import InvalidType, InvalidValue
-from jitcore.verify import read_samples
+from jitcore.samples import read_samples
 from tests.verify.models import build, rand
 
 

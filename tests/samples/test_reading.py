@@ -4,8 +4,8 @@ import pytest
 from onnx import numpy_helper
 
 from jitcore.errors import InvalidValue
+from tests.samples.test_given import joined, read
 from tests.verify.models import rand
-from tests.verify.test_samples import joined, read
 
 TWO = "float[batch,3] x, float[batch,3] z"
 

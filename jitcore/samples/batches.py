@@ -1,23 +1,20 @@
-"""Splitting a large feed along its batch axis, where it can be told that it has one."""
+"""Cutting a large feed into batches, where the model shows which axis holds the samples."""
 
-import re
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from jitcore.errors import InvalidValue
-from jitcore.verify.interface import Dim, Feed, Input
+from jitcore.samples.inputs import Feed, Input, names_batch, names_time
 
 _MOST_SAMPLES = 8
 _MOST_BYTES = 32 << 20
 # Rows of a table cost so little that small batches of them would be all overhead.
 _MOST_ROWS = 256
 
-_TIME = re.compile(r"seq|time|len|frame|step|token|^[tl]$", re.IGNORECASE)
-
 
 @dataclass(frozen=True)
-class Split:
+class Batching:
     """A feed of `count` samples, which lie along `axes`. Without axes it cannot be divided."""
 
     feed: Feed
@@ -40,21 +37,13 @@ class Split:
         return [min(self.step, self.count - i) for i in range(0, self.count, self.step)]
 
 
-def names_batch(dim: Dim) -> bool:
-    return isinstance(dim, str) and "batch" in dim.lower()
-
-
-def names_time(dim: Dim) -> bool:
-    return isinstance(dim, str) and _TIME.search(dim) is not None
-
-
-def split(feed: Feed, inputs: list[Input], model: ir.Model) -> Split:
-    """Cut a feed into modest batches. Inputs that have no batch axis go into each."""
+def batching(feed: Feed, inputs: list[Input], model: ir.Model) -> Batching:
+    """Decide how to cut a feed into batches. Inputs that have no batch axis go into each."""
     fed = [spec for spec in inputs if spec.name in feed]
     axes = _named_axes(fed, feed) or _leading_axes(fed, feed, model)
     if not axes:
         count = _fixed_batch(fed)
-        return Split(feed, {}, count, count)
+        return Batching(feed, {}, count, count)
     count = max(feed[name].shape[axis] for name, axis in axes.items())
     axes = {name: axis for name, axis in axes.items() if feed[name].shape[axis] == count}
     table = all(
@@ -66,7 +55,7 @@ def split(feed: Feed, inputs: list[Input], model: ir.Model) -> Split:
     )
     affordable = _MOST_BYTES * count // max(sum(feed[name].nbytes for name in axes), 1)
     step = max(1, min(_MOST_ROWS if table else _MOST_SAMPLES, affordable))
-    return Split(feed, axes, count, step)
+    return Batching(feed, axes, count, step)
 
 
 def _named_axes(fed: list[Input], feed: Feed) -> dict[str, int]:
@@ -85,7 +74,7 @@ def _named_axes(fed: list[Input], feed: Feed) -> dict[str, int]:
 
 
 def _leading_axes(fed: list[Input], feed: Feed, model: ir.Model) -> dict[str, int]:
-    """Take axis 0 for the batch when all that is dynamic starts with it, the outputs too."""
+    """Take axis 0 for the batch if it is dynamic in every dynamic input, and in every output."""
     if any(spec.sequence or spec.dims is None or spec.dtype is None for spec in fed):
         return {}
     dynamic = {
@@ -106,6 +95,7 @@ def _leading_axes(fed: list[Input], feed: Feed, model: ir.Model) -> dict[str, in
 
 
 def _fixed_batch(fed: list[Input]) -> int:
+    """Count the samples in a feed that cannot be divided."""
     leads = {spec.dims[0] for spec in fed if spec.dims and len(spec.dims) > 1}
     lead = leads.pop() if len(leads) == 1 else 1
     return max(lead, 1) if isinstance(lead, int) else 1

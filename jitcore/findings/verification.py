@@ -1,0 +1,108 @@
+"""What running a result against its original found.
+
+`model` says which of two models is meant: "the original", "the result", or a name such as "A".
+"""
+
+from jitcore.findings import Code
+
+
+class Inputs(Code):
+    """What the models ran on. `sets` and `samples` are counts with their noun."""
+
+    NOT_RUN = "not run"
+    GENERATED = "{sets} ({shapes})"
+    GIVEN = "{samples}"
+    HELD_OUT = "{inputs} that calibration did not see"
+    TIMED = "median of {runs} runs in onnxruntime on {device}, on {shapes}"
+
+
+class Skipped(Code):
+    """Why a result is not verified."""
+
+    SWITCHED_OFF = "verification was switched off"
+    MAPPING = "a mapping has no graph to run"
+    CHECKPOINT = "the model was not run, as a checkpoint has no graph"
+    NO_RUNTIME = "onnxruntime is not installed"
+
+    TOO_MANY_NODES = "the model's functions expand to more than {limit:,} nodes"
+    WOULD_NOT_FIT = "there is not enough memory to load {model}: {shortage}"
+    NO_MEMORY_TO_LOAD = "there is not enough memory to load {model}"
+    NO_MEMORY_TO_RUN = "there is not enough memory to run {model}"
+    NO_MEMORY_TO_COMPARE = "there is not enough memory to compare outputs"
+
+    CANNOT_LOAD = "onnxruntime cannot load {model}: {error}"
+    FAULT_IN_LOADING = "{model} does not load: {error}"
+    FAULT_IN_RUNNING = "{model} does not run on {inputs} ({shapes}): {error}"
+    INPUTS_TOO_LARGE = (
+        "the model's inputs have more than the {limit:,} elements that are generated at most"
+    )
+    REFUSES_GENERATED = "{model} refused every generated input: {error} (with {shapes})"
+    REFUSES_EVERYTHING = "the original runs neither on generated inputs nor on {refusal}"
+
+    ROUNDING_DOMINATES = (
+        "rounding alone changes the original's output {output!r} too much to compare with it"
+    )
+    ALL_RANDOM = "random operators keep the outputs' values from being compared"
+    NO_FINITE_VALUES = "the original's outputs were empty or held no finite value"
+
+
+class Remedy(Code):
+    """What the user can do to have it verified."""
+
+    INSTALL_RUNTIME = "install onnxruntime: pip install 'jitcore[runtime]'"
+    MORE_MEMORY = "free some memory, or give fewer or smaller samples with --data"
+    LARGER_MACHINE = "free some memory, or optimize the model on a larger machine"
+    MORE_TIME = (
+        "set JITCORE_RUN_TIMEOUT to more seconds if the model is that slow, or give samples that "
+        "it finishes on with --data"
+    )
+
+    GIVE_SAMPLES = "give real samples with --data"
+    SAMPLES_OR_SHAPES = "give real samples with --data, or valid shapes with --input-shape"
+    SAMPLES_WITHOUT_NOISE = (
+        "give samples that switch the noise off with --data, if the model has such"
+    )
+    SAMPLES_WITH_RESULTS = "give samples that produce results"
+    CHECK_SAMPLES = "check that the samples suit the model, and that it runs in onnxruntime"
+
+    COMPARE_ON_TASK = "compare the two on your task"
+    COMPARE_DEPLOYED = "compare the two models in the runtime that you deploy to"
+    NEWER_RUNTIME = (
+        "upgrade onnxruntime, or compare the two models in the runtime that you deploy to"
+    )
+    OTHER_RUNTIME = (
+        "compare the two models in the runtime that you deploy to, or try another onnxruntime"
+    )
+
+
+class Observed(Code):
+    """Notes on what a verification did and did not cover."""
+
+    NOISE_SILENCED = "The model's random operators were silenced with {settings}."
+    INPUTS_LEFT_OUT = (
+        "Some generated inputs were left out, as {model} fails on them ({shapes}): {error}."
+    )
+    ONE_SIZE_ONLY = "{model} ran at one size only of {axes}."
+    ONE_FLAG_VALUE = "{model} ran only with {input}={value}."
+
+    OPTIMIZATIONS_OFF = (
+        "onnxruntime's own graph optimizations change or break the original, so both models were "
+        "compared with them off."
+    )
+    SENSITIVE = (
+        "Output {output!r} is sensitive to rounding: it differs by more than the usual tolerance, "
+        "but no more than rounding explains."
+    )
+    RANDOM = (
+        "Output {output!r} depends on random operators, and was compared in type and shape only."
+    )
+    SOMETIMES_RANDOM = (
+        "Output {output!r} depends on random operators, and was compared in type and shape only "
+        "on {count} of {sets}."
+    )
+    EMPTY = "Output {output!r} was empty or held no finite value on these inputs."
+    RESHAPED = (
+        "The shape of output {output!r} depends on the data, and changed on {count} of {sets}; "
+        "elements that only one model gave count as errors in full."
+    )
+    ELEMENTS_CHANGED = "{share:.1%} of the elements of output {output!r} changed."

@@ -1,0 +1,113 @@
+"""Running the result on the original's cases, and what their errors add up to."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from jitcore.findings import Finding
+from jitcore.findings.verification import Inputs, Observed, Remedy, Skipped
+from jitcore.support.text import counted
+from jitcore.verify.cases import Case
+from jitcore.verify.lossless import LosslessCheck
+from jitcore.verify.metrics import METRICS, Meter, Metric
+from jitcore.verify.outputs import breakage
+from jitcore.verify.pair import Answers, ModelPair, differs
+from jitcore.verify.record import Verification
+
+# Where rounding explains an error this large, it would explain a fault too.
+_MEANINGLESS_ERROR = 0.3
+
+
+class Comparison:
+    """Takes the cases in rounds, and keeps only sums between them."""
+
+    def __init__(self, pair: ModelPair, *, lossy: bool, metric: Metric) -> None:
+        self._pair, self._lossy, self._metric = pair, lossy, metric
+        self._meter = Meter(metric, *(METRICS if lossy else ["rel_l2"]))
+        self._errors = {
+            name: self._meter.element_errors(name)
+            for name in (value.name or "" for value in pair.original.model.graph.outputs)
+        }
+        self._cases = 0
+        # By output: in how many cases it was random, and in how many its shape changed.
+        self._random: Counter[str] = Counter()
+        self._reshaped: Counter[str] = Counter()
+        self._notes: list[Finding] = []
+
+    def add(self, cases: Sequence[Case]) -> None:
+        """Raises VerificationError for a result that must not be written."""
+        self._cases += len(cases)
+        self._random.update(name for case in cases for name in case.random)
+        optimized = self._pair.run_optimized_result(cases)
+        if optimized is None:
+            self._notes.append(Observed.OPTIMIZATIONS_OFF())
+        answers = optimized or self._pair.run_result(cases, optimize=False)
+        if self._lossy:
+            self._add_lossy(answers)
+        else:
+            check = LosslessCheck(self._pair, cases)
+            self._add_lossless(check.accept(answers, optimized=optimized is not None))
+            self._notes += check.notes
+
+    def _add_lossy(self, answers: Answers) -> None:
+        """Any error is allowed. Only a broken output is refused."""
+        for case, outputs in answers.items():
+            for name, want in case.comparable.items():
+                got = outputs[name]
+                reshaped = want.form != got.form
+                any_shape = reshaped and self._pair.may_change_shape(name)
+                if detail := breakage(want, got, any_shape=any_shape):
+                    raise differs(case, name, detail)
+                self._reshaped[name] += reshaped
+            self._meter.add(case.expected, outputs, case.samples, skip=case.random)
+
+    def _add_lossless(self, answers: Answers) -> None:
+        """Where rounding changed a shape, the elements no longer correspond."""
+        for case, outputs in answers.items():
+            reshaped = {n for n, want in case.comparable.items() if want.form != outputs[n].form}
+            self._meter.add(case.expected, outputs, case.samples, skip=case.random | reshaped)
+
+    def record(self, description: Finding, notes: Sequence[Finding] = ()) -> Verification:
+        generated = description.code is Inputs.GENERATED
+        reason, remedy = self._why_inconclusive(generated) or (None, None)
+        largest = (errors.max_abs_error for errors in self._errors.values())
+        return Verification(
+            verified=reason is None,
+            inputs="generated" if generated else "data",
+            description=description,
+            rel_l2=self._meter.value("rel_l2"),
+            kl=self._meter.value("kl") if self._lossy else None,
+            top1=self._meter.value("top1") if self._lossy else None,
+            error=self._meter.value(self._metric),
+            max_abs_error=max((error for error in largest if error is not None), default=None),
+            outputs={name: errors.to_dict() for name, errors in self._errors.items()},
+            reason=reason,
+            remedy=remedy,
+            notes=(*notes, *dict.fromkeys(self._notes), *self._notes_on_outputs()),
+        )
+
+    def _why_inconclusive(self, generated: bool) -> tuple[Finding, Finding] | None:
+        """Return a reason and a remedy if the errors say nothing about the result."""
+        for name, errors in self._errors.items():
+            if not self._lossy and errors.compared and errors.relative > _MEANINGLESS_ERROR:
+                remedy = Remedy.GIVE_SAMPLES if generated else Remedy.COMPARE_ON_TASK
+                return Skipped.ROUNDING_DOMINATES(output=name), remedy()
+        if any(errors.compared for errors in self._errors.values()):
+            return None
+        if self._random:
+            return Skipped.ALL_RANDOM(), Remedy.SAMPLES_WITHOUT_NOISE()
+        remedy = Remedy.GIVE_SAMPLES if generated else Remedy.SAMPLES_WITH_RESULTS
+        return Skipped.NO_FINITE_VALUES(), remedy()
+
+    def _notes_on_outputs(self) -> Iterator[Finding]:
+        sets = counted(self._cases, "input set")
+        for name, errors in self._errors.items():
+            if self._random[name] == self._cases:
+                yield Observed.RANDOM(output=name)
+            elif count := self._random[name]:
+                yield Observed.SOMETIMES_RANDOM(output=name, count=count, sets=sets)
+            elif not errors.compared:
+                yield Observed.EMPTY(output=name)
+            if count := self._reshaped[name]:
+                yield Observed.RESHAPED(output=name, count=count, sets=sets)
+            if self._lossy and errors.mismatch:
+                yield Observed.ELEMENTS_CHANGED(output=name, share=errors.mismatch)
