@@ -12,12 +12,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jitcore.errors import UnsupportedOperation
+from jitcore.findings import Finding
+from jitcore.findings.weights import LeftAlone
 
 BARE_FILE_REMEDY = "To get jitcore's own format instead, give the path of a safetensors file."
 
 _EXPERT = re.compile(r"\.experts\.[0-9]+\.")
 
 
+# Its repr is part of `PackedLayout.key`.
 @dataclass(frozen=True)
 class Architecture:
     """Linear layers are named `[prefix.]STACK.N.LAYER`. The patterns are regular expressions."""
@@ -49,6 +52,7 @@ class Architecture:
         ]
 
     def _either(self, name: str) -> str:
+        """A pattern for the name, and for what transformers renames it to."""
         other = self.renamed.get(name)
         return re.escape(name) if other is None else f"({re.escape(name)}|{re.escape(other)})"
 
@@ -58,7 +62,7 @@ _LLAMA = Architecture(
     "layers",
     r"self_attn\.(?:(?:[qkvo]|qkv)_proj|dense)|mlp\.(?:(?:gate|up|down|gate_up)_proj|fc[12]|c_fc|c_proj)",
 )
-_LLAMA_KIN = (
+_LIKE_LLAMA = (
     *("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi", "phi3"),
     *("olmo", "olmo2", "granite", "cohere", "smollm3", "stablelm", "starcoder2"),
     *("olmo3", "ministral", "cohere2", "glm4", "exaone4", "nemotron", "ernie4_5", "apertus"),
@@ -84,7 +88,7 @@ _VIT_NAMES = {
 }
 
 ARCHITECTURES = {
-    **dict.fromkeys(_LLAMA_KIN, _LLAMA),
+    **dict.fromkeys(_LIKE_LLAMA, _LLAMA),
     **dict.fromkeys(("mixtral", "qwen2_moe", "qwen3_moe", "olmoe"), _MIXTURE),
     "bert": Architecture("bert", r"encoder\.layer", _BERT_LAYER),
     "electra": Architecture("electra", r"encoder\.layer", _BERT_LAYER),
@@ -129,7 +133,8 @@ ARCHITECTURES = {
     ),
 }
 
-# Not for every type: transformers cannot unpack a matrix that it splits as it loads.
+# In these types any matrix of a numbered block is packed, and transformers unpacks it as it loads.
+# That does not work for every type: it cannot unpack a matrix that it also splits.
 UNPACKED_ON_LOADING = (
     *("falcon", "gpt_bigcode", "mpt", "codegen", "mamba", "gemma3", "longt5", "m2m_100", "pegasus"),
     *("albert", "deberta-v2", "modernbert", "clip", "siglip", "blip", "swin", "deit", "wav2vec2"),
@@ -144,15 +149,17 @@ def is_expert(name: str) -> bool:
     return _EXPERT.search(name) is not None
 
 
-def architecture_of(
-    config: Mapping[str, Any], names: Iterable[str]
-) -> tuple[Architecture, str | None]:
-    """Return the model's row, and a warning if that is a guess. Raises UnsupportedOperation."""
+def is_known(model_type: object) -> bool:
+    return str(model_type) in (*ARCHITECTURES, *UNPACKED_ON_LOADING)
+
+
+def architecture_of(config: Mapping[str, Any], names: Iterable[str]) -> Architecture:
+    """The model's row. An unknown type is taken for a Llama, or raises UnsupportedOperation."""
     kind = str(config.get("model_type"))
     if kind in ARCHITECTURES:
-        return ARCHITECTURES[kind], None
+        return ARCHITECTURES[kind]
     if kind in UNPACKED_ON_LOADING:
-        return _ANY_BLOCKS, None
+        return _ANY_BLOCKS
     obstacle = None
     if any(key in config for key in ("text_config", "vision_config", "audio_config")):
         obstacle = "it is made of several models, whose layers transformers renames as it loads"
@@ -162,18 +169,15 @@ def architecture_of(
         raise UnsupportedOperation(
             f"A {kind!r} model cannot be packed for transformers: {obstacle}. {BARE_FILE_REMEDY}"
         )
-    return _LLAMA, (
-        f"jitcore does not know the model type {kind!r}, and took layers named as Llama's for "
-        "Linear layers. Check that from_pretrained reports no missing keys."
-    )
+    return _LLAMA
 
 
-def why_not_linear(name: str, rank: int) -> str:
-    """The likely reason that a float tensor is in no row, for the report."""
+def why_not_linear(name: str, rank: int) -> Finding:
+    """The likely reason that an architecture does not list a float tensor, for the report."""
     if rank != 2:
-        return "not a matrix, and only Linear layers are packed"
+        return LeftAlone.NOT_A_MATRIX()
     if re.search(r"embed|\b(wte|wpe|shared|lm_head)\b", name):
-        return "an embedding or output head, which transformers may tie"
+        return LeftAlone.EMBEDDING()
     if re.search(r"\b(gate|router)\b", name):
-        return "a router"
-    return "not known to be a Linear layer of the model's blocks"
+        return LeftAlone.ROUTER()
+    return LeftAlone.NOT_LINEAR()

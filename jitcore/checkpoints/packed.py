@@ -1,58 +1,144 @@
 """The `pack-quantized` layout of compressed-tensors, which transformers loads."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from jitcore.checkpoints.architectures import (
     BARE_FILE_REMEDY,
     Architecture,
+    architecture_of,
     is_expert,
+    is_known,
     why_not_linear,
 )
-from jitcore.checkpoints.layouts import Encoded, Keys, nbytes
-from jitcore.compress.scheme import NO_SMALLER, Scheme, TensorReport
-from jitcore.compress.weights import NotAWeight
-from jitcore.config import Config
+from jitcore.checkpoints.layouts import Keys
+from jitcore.checkpoints.planning import plan_shard
+from jitcore.compress import Stored
+from jitcore.compress.checks import check_smaller
+from jitcore.compress.mappings import stored_bytes
+from jitcore.compress.scheme import Scheme, TensorReport
+from jitcore.config import Config, named_formats
 from jitcore.errors import UnsupportedOperation
+from jitcore.findings import Finding
+from jitcore.findings.weights import CheckpointNote, LeftAlone, Unfit
 from jitcore.formats import FLOAT_TYPES, FORMATS, Array, pack
+from jitcore.io import checkpoint_files as files
+from jitcore.io.checkpoints import Checkpoint
 from jitcore.io.safetensors_file import Spec
 from jitcore.io.tensors import Parts
-from jitcore.quant import QuantizedTensor, dequantize, quantize
+from jitcore.quant import QuantizedTensor
 
 _FORMAT = "pack-quantized"
-_SIGN_BITS = {"int8": 0x80, "int4": 0x88}  # flipping them adds half the range to each code
+_SIGN_BITS = {"int8": 0x80, "int4": 0x88}  # flipping them gives the layout's unsigned codes
 _STRATEGIES = {"tensor": "tensor", "channel": "channel", "block": "group"}
 
 
-def check_formats(config: Config) -> None:
-    asked = [config.weights, *(given["weights"] for given in config.overrides.values())]
-    for format in asked:
-        if format not in (None, "float", *_SIGN_BITS):
+@dataclass(frozen=True)
+class PackedLayout:
+    """`NAME.weight` becomes `weight_packed`, `weight_scale` and `weight_shape`."""
+
+    architecture: Architecture
+    dtype: str | None
+    """The type that the model is loaded in, if its config names one."""
+
+    leaves_zeros_alone = False  # an untrained expert must be packed like the others
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, config: Config) -> Self:
+        """Raises UnsupportedOperation, before the work, for what transformers would not load."""
+        for format in named_formats(config):
+            if format not in _SIGN_BITS:
+                raise UnsupportedOperation(
+                    f"A transformers folder takes int8 or int4 weights, not {format}. "
+                    f"{BARE_FILE_REMEDY}"
+                )
+        model_config, shards = checkpoint.config or {}, checkpoint.shards
+        architecture = architecture_of(model_config, (n for shard in shards for n in shard.tensors))
+        layout = cls(architecture, _loading_dtype(model_config))
+        plans = [plan for shard in shards for plan in plan_shard(shard, layout, config)]
+        if not any(plan.scheme for plan in plans):
+            cause = f"jitcore knows no Linear layer of a {model_config.get('model_type')!r} model"
+            if reasons := Counter(plan.reason for plan in plans if architecture.locate(plan.name)):
+                cause = f"most are left alone as: {reasons.most_common(1)[0][0]}"
             raise UnsupportedOperation(
-                f"A transformers folder takes int8 or int4 weights, not {format}. "
+                f"No weight in '{checkpoint.folder}' can be packed for transformers; {cause}. "
                 f"{BARE_FILE_REMEDY}"
             )
+        _finished_config(model_config, architecture, [plan.report(0) for plan in plans])
+        return layout
 
+    @property
+    def key(self) -> str:
+        return f"PackedLayout(architecture={self.architecture!r}, dtype={self.dtype!r})"
 
-def _check_experts(tensors: Iterable[TensorReport]) -> None:
-    """transformers unpacks all experts by one scheme, and fails on any that is not packed."""
-    experts = [t for t in tensors if is_expert(t.name) and t.name.endswith(".weight")]
-    for tensor in experts:
-        mixed = any(
-            getattr(tensor, field) != getattr(experts[0], field)
-            for field in ("format", "granularity", "block_size")
+    def plan(self, name: str, spec: Spec, scheme: Scheme, config: Config) -> tuple[Scheme, Parts]:
+        if len(spec.shape) != 2 or not self.architecture.locate(name):
+            raise Unfit(why_not_linear(name, len(spec.shape)))
+        (rows, width), block = spec.shape, scheme.block_size
+        if block and width % block:
+            raise Unfit(LeftAlone.UNEVEN_BLOCKS(block_size=block, inputs=width))
+        scales = (1,) if scheme.granularity == "tensor" else (rows, width // (block or width))
+        parts = Parts(
+            {
+                "packed": Spec(np.dtype(np.int32), (rows, -(-width * scheme.bits // 32))),
+                "scale": Spec(self.scale_dtype(spec.dtype), scales),
+                "shape": np.array(spec.shape, np.int64),
+            }
         )
-        if tensor.reason or mixed:
-            raise UnsupportedOperation(
-                f"transformers needs all experts packed alike, but {tensor.name!r} is not "
-                f"({tensor.reason or 'an override differs'}). Choose settings that cover them all."
-            )
+        check_smaller(spec.nbytes, stored_bytes(parts))
+        return scheme, parts
+
+    def arrays(self, rounded: Stored, dtype: np.dtype[Any]) -> Mapping[str, Array]:
+        assert isinstance(rounded, QuantizedTensor)
+        scale = rounded.scale.astype(self.scale_dtype(dtype), copy=False)
+        return {"packed": _packed(rounded), "scale": scale}
+
+    def loaded_as(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
+        return np.dtype(self.dtype or dtype)
+
+    def scale_dtype(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
+        return self.loaded_as(dtype)  # transformers would cast them to this anyway
+
+    def index(self, tensors: Mapping[str, Parts]) -> tuple[Keys, dict[str, str]]:
+        keys = {
+            (name, role): name if role == "array" else f"{name}_{role}"
+            for name, parts in tensors.items()
+            for role in parts.arrays
+        }
+        return keys, {"format": "pt"}
+
+    def file_names(self, checkpoint: Checkpoint) -> tuple[list[str], str | None]:
+        """transformers looks for a lone shard, or for an index, under fixed names."""
+        if len(checkpoint.shards) == 1 and not checkpoint.index:
+            return [files.SINGLE], None
+        return [shard.name for shard in checkpoint.shards], files.INDEX
+
+    def documents(self, checkpoint: Checkpoint, tensors: Sequence[TensorReport]) -> dict[str, Any]:
+        return {files.CONFIG: _finished_config(checkpoint.config or {}, self.architecture, tensors)}
+
+    def notes(self, checkpoint: Checkpoint, tensors: Sequence[TensorReport]) -> Iterator[Finding]:
+        model_config = checkpoint.config or {}
+        if not is_known(model_type := model_config.get("model_type")):
+            yield CheckpointNote.UNKNOWN_MODEL_TYPE(model_type=str(model_type))
+        if len(_quantization_config(self.architecture, tensors)["config_groups"]) > 1:
+            yield CheckpointNote.MIXED_FORMATS()
+            if model_config.get("is_encoder_decoder"):
+                yield CheckpointNote.PACKED_ENCODER()
+        elif not self.architecture.loads_packed:
+            yield CheckpointNote.NEEDS_DEQUANTIZE()
 
 
-def finished_config(
+def _loading_dtype(model_config: Mapping[str, Any]) -> str | None:
+    """The type that transformers casts the scales to. Without one, it follows the tensors."""
+    named = model_config.get("dtype") or model_config.get("torch_dtype")
+    return str(named) if named in FLOAT_TYPES.values() else None
+
+
+def _finished_config(
     model_config: Mapping[str, Any], architecture: Architecture, tensors: Sequence[TensorReport]
 ) -> dict[str, Any]:
     """The output's config.json. Raises UnsupportedOperation if transformers would misread it."""
@@ -70,60 +156,19 @@ def finished_config(
     return {**model_config, "quantization_config": entry}
 
 
-def loading_dtype(model_config: Mapping[str, Any]) -> str | None:
-    """The type that transformers casts the scales to. Without one, it follows the tensors."""
-    named = model_config.get("dtype") or model_config.get("torch_dtype")
-    return str(named) if named in FLOAT_TYPES.values() else None
-
-
-@dataclass(frozen=True)
-class PackedLayout:
-    """`NAME.weight` becomes `weight_packed`, `weight_scale` and `weight_shape`."""
-
-    architecture: Architecture
-    dtype: str | None
-
-    def plan(self, name: str, spec: Spec, scheme: Scheme, config: Config) -> tuple[Scheme, Parts]:
-        if len(spec.shape) != 2 or not self.architecture.locate(name):
-            raise NotAWeight(why_not_linear(name, len(spec.shape)))
-        (rows, width), block = spec.shape, scheme.block_size
-        if block and width % block:
-            raise NotAWeight(f"blocks of {block} do not divide its {width} inputs")
-        scales = (1,) if scheme.granularity == "tensor" else (rows, width // (block or width))
-        parts = Parts(
-            {
-                "packed": Spec(np.dtype(np.int32), (rows, -(-width * scheme.bits // 32))),
-                "scale": Spec(self.loaded_as(spec.dtype), scales),
-                "shape": np.array(spec.shape, np.int64),
-            }
+def _check_experts(tensors: Iterable[TensorReport]) -> None:
+    """transformers unpacks all experts by one scheme, and fails on any that is not packed."""
+    experts = [t for t in tensors if is_expert(t.name) and t.name.endswith(".weight")]
+    for tensor in experts:
+        mixed = any(
+            getattr(tensor, field) != getattr(experts[0], field)
+            for field in ("format", "granularity", "block_size")
         )
-        if nbytes(parts) >= spec.nbytes:
-            raise NotAWeight(NO_SMALLER)
-        return scheme, parts
-
-    def encode(self, rows: Array, scheme: Scheme) -> Encoded:
-        dtype = self.loaded_as(rows.dtype)
-        rounded = scheme.round(rows, 0, 1)
-        scale = _narrowed_scales(rounded.scale, dtype)
-        if dtype.itemsize < 4:
-            grouping: dict[str, Any] = {"axis": rounded.axis, "block_size": rounded.block_size}
-            rounded = quantize(rows, scheme.format, scale=scale.astype(np.float32), **grouping)
-        recovered = dequantize(rounded, dtype)
-        return Encoded({"packed": _packed(rounded), "scale": scale}, recovered)
-
-    def index(self, tensors: Mapping[str, Parts]) -> tuple[Keys, dict[str, str]]:
-        keys = {
-            (name, role): name if role == "array" else f"{name}_{role}"
-            for name, parts in tensors.items()
-            for role in parts.arrays
-        }
-        return keys, {"format": "pt"}
-
-    def leaves_zeros_alone(self) -> bool:
-        return False
-
-    def loaded_as(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
-        return np.dtype(self.dtype or dtype)
+        if tensor.reason or mixed:
+            raise UnsupportedOperation(
+                f"transformers needs all experts packed alike, but {tensor.name!r} is not "
+                f"({tensor.reason or 'an override differs'}). Choose settings that cover them all."
+            )
 
 
 def _quantization_config(
@@ -159,19 +204,8 @@ def _quantization_config(
     }
 
 
-def _narrowed_scales(found: Array, dtype: np.dtype[Any]) -> Array:
-    """The nearest, but never zero, and never so much smaller that weights would be clipped."""
-    if dtype.itemsize >= 4:
-        return found.astype(dtype, copy=False)
-    with np.errstate(over="ignore", under="ignore"):
-        scale = np.atleast_1d(found).astype(dtype)
-        short = scale.astype(np.float32) < found * np.float32(1 - 2**-8)
-    scale.view(np.uint16)[short] += 1  # among subnormals, the next one up
-    return scale.reshape(found.shape)
-
-
 def _packed(rounded: QuantizedTensor) -> Array:
-    """Each row fills whole int32 words, low bits first. This uses `rounded` up."""
+    """Each row fills whole int32 words, low bits first. This overwrites `rounded.data`."""
     row, data = FORMATS[rounded.format], rounded.data
     if spare := -rounded.shape[1] % (32 // row.bits):
         codes = np.pad(

@@ -9,22 +9,24 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jitcore
-from jitcore.checkpoints.layouts import Layout
+from jitcore.checkpoints.layouts import ShardLayout
 from jitcore.checkpoints.planning import plan_shard
 from jitcore.checkpoints.streaming import compress_shard
 from jitcore.compress import TensorReport
 from jitcore.config import Config
 from jitcore.errors import InvalidModel, UnsupportedOperation
+from jitcore.findings import Finding
+from jitcore.findings.weights import LeftAlone
 from jitcore.io.atomic import reporting
 from jitcore.io.checkpoints import Shard, stamp_of
 from jitcore.io.folders import read_record, write_record
 from jitcore.io.safetensors_file import SafetensorsFile
+from jitcore.support.version import __version__
 
 
-class Receipt(NamedTuple):
+class ShardResult(NamedTuple):
     """What a finished shard holds."""
 
     tensors: list[TensorReport]
@@ -37,42 +39,53 @@ class ShardTask:
     """Its files are named after all that decides their bytes, so a stale one is never taken."""
 
     shard: Shard
-    layout: Layout
+    layout: ShardLayout
     config: Config
-    beacon: Path
-    """A file of this run alone, in the folder for the results. A worker must see it."""
-    version: str = jitcore.__version__
+    marker: Path
+    """An empty file in the folder for the results, there while this run lasts.
+
+    A worker that cannot see it has other storage, or has outlived its run.
+    """
+    version: str = __version__
 
     @property
     def output(self) -> Path:
         shard, settings = self.shard, self.config.to_dict()
-        recipe = self.version, str(shard.path), shard.stamp, repr(self.layout), settings
+        recipe = self.version, str(shard.path), shard.stamp, self.layout.key, settings
         digest = hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()
-        return self.beacon.with_name(f"{digest[:32]}.shard")
+        return self.marker.with_name(f"{digest[:32]}.shard")
 
     @property
     def record(self) -> Path:
         return self.output.with_suffix(".json")
 
-    def finished(self) -> Receipt | None:
-        """The receipt, if this run or an earlier one completed the shard."""
-        with suppress(OSError, KeyError, TypeError):
+    def finished(self) -> ShardResult | None:
+        """The result, if this run or an earlier one completed the shard."""
+        with suppress(OSError, KeyError, TypeError, ValueError, AttributeError):
             record = read_record(self.record)
             if record["size"] == self.output.stat().st_size:
-                tensors = [TensorReport(**fields) for fields in record["tensors"]]
-                return Receipt(tensors, record["keys"], record["size"])
+                return ShardResult(self._tensors_of(record), record["keys"], record["size"])
         return None
 
-    def run(self, progress: Callable[[int], None] = lambda done: None) -> Receipt:
+    def _tensors_of(self, record: dict[str, Any]) -> list[TensorReport]:
+        """With their reasons as findings. A record need not hold those that planning gives."""
+        plans = plan_shard(self.shard, self.layout, self.config)
+        reasons = {plan.name: plan.reason for plan in plans}
+        for name, (code, values) in record.get("findings", {}).items():
+            reasons[name] = LeftAlone[code](**values)
+        tensors = (TensorReport(**fields) for fields in record["tensors"])
+        return [dataclasses.replace(t, reason=reasons[t.name] or t.reason) for t in tensors]
+
+    def run(self, progress: Callable[[int], None] = lambda done: None) -> ShardResult:
         self._check_worker()
-        if receipt := self.finished():
-            return receipt
+        if result := self.finished():
+            return result
         source = SafetensorsFile(self.shard.path)
         self._check_input()
         plans = plan_shard(self.shard, self.layout, self.config)
-        # A worker that was given up for dead may still be writing its own attempt.
-        attempt = self.beacon.with_name(f"{uuid.uuid4().hex}.part")
-        with reporting(self.beacon.parent.parent / self.shard.name):
+        # A name of its own: the task may be running twice, if its first worker only seemed dead.
+        attempt = self.marker.with_name(f"{uuid.uuid4().hex}.part")
+        with reporting(self.marker.parent.parent / self.shard.name):
             try:
                 tensors, keys = compress_shard(source, plans, self.layout, attempt, progress)
                 size = attempt.stat().st_size
@@ -81,16 +94,21 @@ class ShardTask:
             finally:
                 attempt.unlink(missing_ok=True)
         fields = [dataclasses.asdict(tensor) for tensor in tensors]
-        write_record(self.record, tensors=fields, keys=keys, size=size)
-        return Receipt(tensors, keys, size)
+        findings = {
+            tensor.name: (tensor.reason.code.name, tensor.reason.values)
+            for tensor in tensors
+            if isinstance(tensor.reason, Finding)
+        }
+        write_record(self.record, tensors=fields, findings=findings, keys=keys, size=size)
+        return ShardResult(tensors, keys, size)
 
     def _check_worker(self) -> None:
         worker = f"The worker on {socket.gethostname()}"
-        if self.version != jitcore.__version__:
+        if self.version != __version__:
             raise UnsupportedOperation(
-                f"{worker} has jitcore {jitcore.__version__}. Install {self.version} there."
+                f"{worker} has jitcore {__version__}. Install {self.version} there."
             )
-        for needed, shown in ((self.beacon, self.beacon.parent.parent), (self.shard.path,) * 2):
+        for needed, shown in ((self.marker, self.marker.parent.parent), (self.shard.path,) * 2):
             if not needed.exists():
                 raise UnsupportedOperation(
                     f"{worker} cannot see '{shown}'. Put the input and the output on storage that "

@@ -6,7 +6,7 @@ from concurrent.futures import Executor, Future, as_completed, wait
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from jitcore.checkpoints.tasks import Receipt, ShardTask
+from jitcore.checkpoints.tasks import ShardResult, ShardTask
 from jitcore.errors import InvalidValue, JitcoreError, UnsupportedOperation
 from jitcore.io.atomic import reporting
 
@@ -14,41 +14,42 @@ _CONNECT_SECONDS = 5
 
 
 @contextmanager
-def beacon_in(folder: Path) -> Iterator[Path]:
-    beacon = folder / f"{uuid.uuid4().hex}.run"
+def marker_in(folder: Path) -> Iterator[Path]:
+    """See `ShardTask.marker`."""
+    marker = folder / f"{uuid.uuid4().hex}.run"
     with reporting(folder):
-        beacon.touch()
+        marker.touch()
     try:
-        yield beacon
+        yield marker
     finally:
-        beacon.unlink(missing_ok=True)
+        marker.unlink(missing_ok=True)
 
 
-def run_tasks(
+def run_shards(
     tasks: Sequence[ShardTask], executor: Executor | None, progress: Callable[[int, int], None]
-) -> list[Receipt]:
-    """Return the receipts in the tasks' order. `progress` counts megabytes of input."""
+) -> list[ShardResult]:
+    """Return the results in the tasks' order. `progress` counts megabytes of input."""
     total, done = sum(task.shard.size for task in tasks), 0
 
     def advance(within_shard: int = 0) -> None:
         progress(-(-(done + within_shard) // 10**6), -(-total // 10**6))
 
     advance()
-    receipts = {}
-    futures: dict[Future[Receipt], ShardTask] = {}
+    results = {}
+    futures: dict[Future[ShardResult], ShardTask] = {}
     try:
         if executor is None:
             for task in tasks:
-                receipts[task.shard.name] = task.run(advance)
+                results[task.shard.name] = task.run(advance)
                 done += task.shard.size
                 advance()
         else:
             for task in sorted(tasks, key=lambda task: -task.shard.size):
-                with _blaming_the_executor(task):
+                with _executor_errors(task):
                     futures[executor.submit(ShardTask.run, task)] = task
         for future in as_completed(futures):
-            with _blaming_the_executor(task := futures[future]):
-                receipts[task.shard.name] = future.result()
+            with _executor_errors(task := futures[future]):
+                results[task.shard.name] = future.result()
             done += task.shard.size
             advance()
     except BaseException as error:
@@ -56,11 +57,11 @@ def run_tasks(
         if isinstance(error, Exception):
             wait(running)  # so that their shards count in the next run
         raise
-    return [receipts[task.shard.name] for task in tasks]
+    return [results[task.shard.name] for task in tasks]
 
 
 @contextmanager
-def _blaming_the_executor(task: ShardTask) -> Iterator[None]:
+def _executor_errors(task: ShardTask) -> Iterator[None]:
     try:
         yield
     except JitcoreError:

@@ -1,7 +1,12 @@
-"""Storing weights in fewer bits: finding them, rounding them, and decoding them in the graph."""
+"""Storing weights in fewer bits: finding them, rounding them, and decoding them in the graph.
+
+`rounding.round_tensor` rounds every weight, and `checks` says which tensors to leave alone.
+`graphs`, `mappings` and the checkpoints package find the weights and store the results.
+"""
 
 from jitcore.compress.graphs import compress_weights
 from jitcore.compress.mappings import compress_mapping
+from jitcore.compress.rounding import Stored
 from jitcore.compress.scheme import TensorReport
 
-__all__ = ["TensorReport", "compress_mapping", "compress_weights"]
+__all__ = ["Stored", "TensorReport", "compress_mapping", "compress_weights"]

@@ -3,66 +3,46 @@
 Activations are uint8 and weights int8, the pair that onnxruntime has fast kernels for.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
+from jitcore.compress.planning import WeightPlan
 from jitcore.compress.recording import Feed, record
-from jitcore.compress.weights import Reader
 from jitcore.graph.editor import Editor
 from jitcore.graph.nodes import (
     Array,
-    attribute,
     constant,
     is_op,
     only_reader,
     operand,
     optional,
-    tensor_of,
 )
 
 FLOAT = ir.DataType.FLOAT
-OPSET = 13
 
-# Below this many inputs and channels, quantizing the activations takes longer than it saves.
-_MIN_WIDTH = 32
+# Between two Convs, these leave values on the same grid...
 _KEEP_RANGE = ("Flatten", "MaxPool", "Reshape", "Transpose")
-_JOINS = ("Add", "AveragePool", "Concat", "GlobalAveragePool", "Mul")
+# ...and these have integer kernels, with a grid of their own for the result.
+_CHANGE_RANGE = ("Add", "AveragePool", "Concat", "GlobalAveragePool", "Mul")
 _SAMPLED_VALUES = 1 << 16
 _LARGEST_BIAS = 2**30  # the other half of int32 is for the products
 
 
 @dataclass(frozen=True)
 class Grid:
-    """The 256 values that an activation may take."""
+    """The scale and zero point of a static activation: the 256 values that it may take."""
 
     scale: np.float32
     zero_point: np.uint8
 
 
-def runs_faster(reader: Reader, mode: str, g: Editor) -> bool:
-    """Whether onnxruntime has an integer kernel for the layer that beats its float one."""
-    node, layout = reader.node, reader.layout
-    weight, bias = g.fact(node.inputs[1]), optional(node, 2)
-    if reader.index != 1 or weight.dtype != FLOAT or g.fact(node.inputs[0]).computable:
-        return False
-    if mode == "static" and node.graph is not g.model.graph:
-        return False  # its values cannot be watched
-    if is_op(node, "Conv"):  # ConvInteger is several times slower than Conv
-        is_stored = all(tensor_of(value) is not None for value in node.inputs[1:] if value)
-        return mode == "static" and is_stored
-    is_plain = attribute(node, "alpha", 1) == attribute(node, "beta", 1) == 1
-    is_wide = min(layout.rows, layout.columns) >= _MIN_WIDTH
-    is_matrix = is_op(node, "MatMul", "Gemm") and weight.rank == 2 and not attribute(node, "transA")
-    return is_matrix and is_plain and is_wide and (bias is None or g.fact(bias).rank is not None)
-
-
 def integer_product(
     node: ir.Node, codes: ir.Value, scales: ir.Value, grid: Grid | None, g: Editor
 ) -> ir.Value:
-    """Build a MatMul or a Gemm on integers. Without a grid it finds one on every run."""
+    """Build a MatMul or a Gemm on integers. Without a grid, the input is quantized dynamically."""
     x, bias = operand(node, 0), optional(node, 2)
     if grid is None:
         levels, step, zero = g.node("DynamicQuantizeLinear", [x], {}, 3).outputs
@@ -70,7 +50,7 @@ def integer_product(
         step, zero = g.constant(grid.scale), g.constant(grid.zero_point)
         levels = g.op("QuantizeLinear", x, step, zero)
     sums = g.named_after(g.op("MatMulInteger", levels, codes, zero), node)
-    # ORT fuses exactly this form, the product of the two scales included, into one kernel.
+    # onnxruntime fuses exactly this form, the product of the scales included, into one kernel.
     y = g.op("Mul", g.op("Cast", sums, to=FLOAT), g.op("Mul", step, scales))
     return y if bias is None else g.op("Add", y, bias)
 
@@ -78,7 +58,7 @@ def integer_product(
 def with_room_for_bias(
     node: ir.Node, codes: Array, scales: Array, grid: Grid
 ) -> tuple[Array, Array]:
-    """Widen the scales of a Conv's faint channels, in whose steps the bias would overflow int32."""
+    """Raise a Conv's scales where they are so small that its quantized bias overflows int32."""
     if (bias := constant(optional(node, 2))) is None:
         return codes, scales
     least = np.abs(bias.astype(np.float64)) / grid.scale / _LARGEST_BIAS
@@ -87,7 +67,7 @@ def with_room_for_bias(
 
 
 def integer_conv(node: ir.Node, codes: ir.Value, scales: Array, grid: Grid, g: Editor) -> ir.Value:
-    """Build a Conv on decoded integers, which a runtime fuses with the pairs round it."""
+    """Build a Conv on decoded integers, which a runtime fuses with the QDQ pairs around it."""
     inputs = [node.inputs[0], g.op("DequantizeLinear", codes, scales, axis=0)]
     if (bias := constant(optional(node, 2))) is not None:
         steps = grid.scale * scales
@@ -102,12 +82,13 @@ def _after_activation(value: ir.Value) -> ir.Value:
     return reader.outputs[0] if reader and is_op(reader, "Relu", "Clip") else value
 
 
-def on_grid(model: ir.Model, convs: Collection[ir.Node]) -> dict[ir.Value, ir.Value]:
-    """The values to quantize, each with the value whose grid it takes.
+def on_grid(model: ir.Model, plans: Iterable[WeightPlan]) -> dict[ir.Value, ir.Value]:
+    """The values that get a QDQ pair, each with the value whose grid it takes.
 
-    They are the inputs and outputs of `convs`, and the steps from one to the next, so that the
-    data stays in integers all the way.
+    They are the inputs and outputs of static Convs, and the values from one to the next, so that
+    the data stays in integers all the way.
     """
+    convs = {layer for plan in plans if (layer := plan.static_layer) and is_op(layer, "Conv")}
     found: dict[ir.Value, ir.Value] = {}
     for node in model.graph:
         data = [value for value in node.inputs if value is not None]
@@ -116,7 +97,7 @@ def on_grid(model: ir.Model, convs: Collection[ir.Node]) -> dict[ir.Value, ir.Va
         elif is_op(node, *_KEEP_RANGE) and len(node.outputs) == 1 and data[0] in found:
             found[node.outputs[0]] = found[data[0]]
             continue
-        elif not (is_op(node, *_JOINS) and all(value in found for value in data)):
+        elif not (is_op(node, *_CHANGE_RANGE) and all(value in found for value in data)):
             continue
         result = _after_activation(node.outputs[0])
         found[result] = result
@@ -150,12 +131,18 @@ def insert_pairs(grids: Mapping[str, Grid], g: Editor) -> None:
             )
 
 
-def find_grids(model: ir.Model, names: Collection[str], feeds: Sequence[Feed]) -> dict[str, Grid]:
-    """For each value that stayed finite on the samples, the grid with the least squared error."""
+def find_grids(
+    editor: Editor, plans: Sequence[WeightPlan], feeds: Sequence[Feed]
+) -> dict[str, Grid]:
+    """The grids that the static layers need, for each value that stayed finite on the samples."""
+    inputs = [operand(layer, 0) for plan in plans if (layer := plan.static_layer)]
+    if not inputs:
+        return {}
+    names = {value.name or "" for value in (*on_grid(editor.model, plans), *inputs)}
     ranges = dict.fromkeys(names, (0.0, 0.0))
     samples: dict[str, list[Array]] = {name: [] for name in names}
     random = np.random.default_rng(0)
-    for values in record(model, names, feeds):
+    for values in record(editor, names, feeds):
         for name in sorted(names):
             if (flat := values[name].ravel()).size:
                 low, high = ranges[name]
@@ -171,6 +158,8 @@ def find_grids(model: ir.Model, names: Collection[str], feeds: Sequence[Feed]) -
 
 
 def _best_grid(sample: Array, low: float, high: float) -> Grid:
+    """The grid over a share of the range that has the least squared error on the sample."""
+
     def grid(share: float) -> Grid:
         scale = max((float(high) - float(low)) * share / 255, 1e-20)
         return Grid(np.float32(scale), np.uint8(np.clip(round(-low * share / scale), 0, 255)))

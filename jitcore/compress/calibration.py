@@ -1,15 +1,16 @@
 """The statistics of each layer's inputs, gathered from samples in bounded memory."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
-from jitcore.compress.encodings import Plan
 from jitcore.compress.gptq import Moments, moments_from
+from jitcore.compress.planning import WeightPlan
 from jitcore.compress.recording import Feed, input_rows, record
+from jitcore.graph.editor import Editor
 from jitcore.graph.nodes import Array, attribute, is_op, operand, tensor_of
 
 MAX_INPUTS = 8192
@@ -20,7 +21,7 @@ _ROWS_PER_LAYER = 16_384
 
 
 @dataclass(frozen=True)
-class _Source:
+class _LayerInput:
     """The input of one or more layers. Those that multiply the same vectors share it."""
 
     name: str
@@ -34,50 +35,53 @@ class _Source:
         return 4 * self.groups * self.inputs * (self.inputs if self.inputs <= MAX_INPUTS else 1)
 
 
+@dataclass(frozen=True)
 class Calibration:
-    """Moments by weight name. They are kept in `folder`, and read one layer at a time."""
+    """The file with the moments of each weight's inputs. They are read one layer at a time."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._files: dict[str | None, Path] = {}
-
-    def gather(
-        self,
-        model: ir.Model,
-        plans: Sequence[Plan],
-        feeds: Sequence[Feed],
-        progress: Callable[[int, int], None],
-    ) -> None:
-        weights: dict[_Source, list[str | None]] = {}
-        shared: dict[object, _Source] = {}
-        for plan in plans:
-            if source := _source_of(plan, model):
-                key = source.layer if is_op(source.layer, "Conv", "Gemm") else source.name
-                weights.setdefault(shared.setdefault(key, source), []).append(plan.value.name)
-        done = 0
-        for sources in _rounds(list(weights)):
-            for source, products, count in _products(model, sources, feeds):
-                progress(done, len(weights))
-                path, done = self._folder / f"{done}.npz", done + 1
-                if _save(path, [moments_from(group, count) for group in products]):
-                    self._files.update(dict.fromkeys(weights[source], path))
+    files: Mapping[str | None, Path]
 
     def __bool__(self) -> bool:
-        return bool(self._files)
+        return bool(self.files)
 
     def moments(self, name: str | None, *, correlations: bool = True) -> list[Moments] | None:
         """One for each group of the weight's channels, if its layer's input was seen."""
-        if name not in self._files:
+        if name not in self.files:
             return None
-        with np.load(self._files[name]) as saved:
+        with np.load(self.files[name]) as saved:
             importance, order = saved["importance"], saved["order"]
             has_feedback = correlations and "feedback" in saved
             feedback = saved["feedback"] if has_feedback else [None] * len(order)
         return list(map(Moments, importance, order, feedback))
 
 
-def _source_of(plan: Plan, model: ir.Model) -> _Source | None:
-    """Only for a weight with one layer, in the main graph, where its input can be watched."""
+def calibrate(
+    editor: Editor,
+    plans: Sequence[WeightPlan],
+    feeds: Sequence[Feed],
+    folder: Path,
+    progress: Callable[[int, int], None],
+) -> Calibration:
+    """Run the feeds, and keep the moments in `folder`. Raises RunError."""
+    weights: dict[_LayerInput, list[str | None]] = {}
+    shared: dict[object, _LayerInput] = {}
+    for plan in plans:
+        if source := _source_of(plan, editor.model):
+            # What a Conv or a Gemm multiplies depends on its attributes too.
+            key = source.layer if is_op(source.layer, "Conv", "Gemm") else source.name
+            weights.setdefault(shared.setdefault(key, source), []).append(plan.value.name)
+    files: dict[str | None, Path] = {}
+    sums = (item for part in _rounds(list(weights)) for item in _products(editor, part, feeds))
+    for done, (source, products, count) in enumerate(sums):
+        progress(done, len(weights))
+        path = folder / f"{done}.npz"
+        if _save(path, [moments_from(group, count) for group in products]):
+            files.update(dict.fromkeys(weights[source], path))
+    return Calibration(files)
+
+
+def _source_of(plan: WeightPlan, model: ir.Model) -> _LayerInput | None:
+    """Only for a weight with one layer, in the main graph, where its input can be recorded."""
     layers = [reader for reader in plan.readers if not is_op(reader.node, "Gather")]
     if len(layers) != 1 or layers[0].index != 1 or layers[0].node.graph is not model.graph:
         return None
@@ -88,12 +92,14 @@ def _source_of(plan: Plan, model: ir.Model) -> _Source | None:
     x = operand(node, 0)
     if x.is_initializer() or tensor_of(x) is not None:
         return None
-    return _Source(x.name or "", node, shape[2:], attribute(node, "group", 1), plan.layout.columns)
+    return _LayerInput(
+        x.name or "", node, shape[2:], attribute(node, "group", 1), plan.layout.columns
+    )
 
 
-def _rounds(sources: list[_Source]) -> Iterator[list[_Source]]:
+def _rounds(sources: list[_LayerInput]) -> Iterator[list[_LayerInput]]:
     """The model is run once for each set of layers whose sums fit in memory together."""
-    taken: list[_Source] = []
+    taken: list[_LayerInput] = []
     for source in sources:
         if taken and sum(item.nbytes for item in taken) + source.nbytes > _BYTES_AT_ONCE:
             yield taken
@@ -104,12 +110,13 @@ def _rounds(sources: list[_Source]) -> Iterator[list[_Source]]:
 
 
 def _products(
-    model: ir.Model, sources: list[_Source], feeds: Sequence[Feed]
-) -> Iterator[tuple[_Source, Array, int]]:
-    sums: dict[_Source, Array] = {}
+    editor: Editor, sources: list[_LayerInput], feeds: Sequence[Feed]
+) -> Iterator[tuple[_LayerInput, Array, int]]:
+    """Yield X'X for each group of each source, or its diagonal, and the number of rows in X."""
+    sums: dict[_LayerInput, Array] = {}
     counts = dict.fromkeys(sources, 0)
     most = max(_ROWS_PER_LAYER // len(feeds), 64)
-    for values in record(model, {source.name for source in sources}, feeds):
+    for values in record(editor, {source.name for source in sources}, feeds):
         for source in sources:
             rows = input_rows(source.layer, source.kernel, values[source.name], most)
             with np.errstate(all="ignore"):
@@ -124,6 +131,7 @@ def _products(
 
 
 def _save(path: Path, groups: list[Moments | None]) -> bool:
+    """Save nothing if no group has moments. Otherwise those without get uniform ones."""
     known = next(filter(None, groups), None)
     if known is None:
         return False

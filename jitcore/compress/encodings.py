@@ -7,94 +7,57 @@
 Codes of a type that Gather or Cast does not take are held in plain bytes: see `decoding`.
 """
 
-from dataclasses import dataclass
-
 import numpy as np
 import onnx_ir as ir
 
 from jitcore.compress import decoding
 from jitcore.compress.activations import Grid, integer_conv, integer_product, with_room_for_bias
-from jitcore.compress.codes import Rounded, is_integer
-from jitcore.compress.scheme import Scheme
-from jitcore.compress.weights import Layout, Reader
-from jitcore.config import WEIGHT_FORMATS
-from jitcore.formats import FORMATS
+from jitcore.compress.gptq import scales_to_store
+from jitcore.compress.planning import WeightPlan
+from jitcore.compress.rounding import Stored
+from jitcore.compress.weights import Reader
+from jitcore.formats.scaling import widen
 from jitcore.graph.editor import MAX_GROWTH, Editor
 from jitcore.graph.nodes import Array, is_op, operand
+from jitcore.quant import QuantizedTensor
 
 FLOAT = ir.DataType.FLOAT
-
-
-@dataclass(frozen=True)
-class Plan:
-    """How one weight is stored, and which of its readers get a decoder of their own."""
-
-    value: ir.Value
-    tensor: ir.TensorProtocol
-    layout: Layout
-    scheme: Scheme
-    readers: tuple[Reader, ...]
-    product: Reader | None
-    lookups: tuple[Reader, ...]
-    others: bool
-    in_subgraph: bool
-
-    @property
-    def by_columns(self) -> bool:
-        """Whether each channel is stored as a column, as a matrix product reads it."""
-        if self.lookups or (self.product and is_op(self.product.node, "Conv")):
-            return False
-        return self.product is not None or self.layout.perm == [1, 0]
-
-    @property
-    def in_bytes(self) -> bool:
-        """Whether the codes are held in uint8, because their own type would not do."""
-        scheme = self.scheme
-        if WEIGHT_FORMATS[scheme.format].opset is None:
-            return True
-        if not self.lookups or scheme.bits == 16:
-            return False
-        # Gather takes neither float8 nor a type below 8 bits. A tied table is widened at load.
-        is_tied = self.product is not None or self.others
-        return not is_integer(scheme.format) or (scheme.bits < 8 and not is_tied)
-
-    @property
-    def opset(self) -> int:
-        """The oldest opset that has this encoding, or 0 for any."""
-        own = 0 if self.in_bytes else WEIGHT_FORMATS[self.scheme.format].opset or 0
-        if self.product is None:
-            return own
-        return max(own, {"tensor": 10, "channel": 13}.get(self.scheme.granularity or "", 21))
 
 
 class Encoder:
     """Stores one weight's codes and scales, and points its readers at their decoders."""
 
-    def __init__(self, plan: Plan, rounded: Rounded, editor: Editor, grid: Grid | None) -> None:
+    def __init__(
+        self, plan: WeightPlan, rounded: Stored, editor: Editor, grid: Grid | None
+    ) -> None:
+        """`rounded` is the rounded `plan.layout.matrix`, and `grid` that of its layer's input."""
         self._plan, self._g, self._grid = plan, editor, grid
         self._shape = tuple(plan.tensor.shape.numpy())
         self._input_axis = 0 if plan.by_columns else 1
         self._keeps_shape = self._can_keep_shape()
         self._scale_levels: Array | None = None
-        codes, format = rounded.codes if plan.by_columns else rounded.codes.T, plan.scheme.format
-        if plan.in_bytes:
-            codes = decoding.to_bytes(codes, format, self._input_axis)
+        if isinstance(rounded, QuantizedTensor):
+            self._stored = {"codes": self._codes(rounded.codes()), "scales": self._scales(rounded)}
+            if rounded.zero_point is not None:
+                self._stored["zero_points"] = self._zero_points(self._arranged(rounded.zero_point))
         else:
-            dtype = FORMATS[format].dtype if format in FORMATS else codes.dtype
-            codes = codes.astype(dtype, order="C", copy=False)
-        self._stored = {"codes": codes.reshape(self._shape) if self._keeps_shape else codes}
-        if rounded.scales is not None:
-            self._stored["scales"] = self._arranged(self._compact_scales(rounded, rounded.scales))
-        if rounded.zero_points is not None:
-            self._stored["zero_points"] = self._zero_points(self._arranged(rounded.zero_points))
+            self._stored = {"codes": self._codes(rounded)}
         self.nbytes = sum(ir.Tensor(array).nbytes for array in self._stored.values())
 
-    def _compact_scales(self, rounded: Rounded, scales: Array) -> Array:
-        if scales.dtype.itemsize > 1:
-            return scales
-        levels = decoding.scale_levels(self._plan.scheme.format, rounded.tensor_scale)
+    def _codes(self, matrix: Array) -> Array:
+        codes = self._oriented(matrix)
+        if self._plan.in_bytes:
+            return decoding.to_bytes(codes, self._plan.scheme.row, self._input_axis)
+        codes = np.ascontiguousarray(codes)
+        return codes.reshape(self._shape) if self._keeps_shape else codes
+
+    def _scales(self, rounded: QuantizedTensor) -> Array:
+        scheme, scales = self._plan.scheme, self._arranged(rounded.scale)
+        if not scheme.row.has_byte_scales:
+            return scales_to_store(scales, scheme)
+        levels = decoding.scale_levels(scheme.row, rounded.tensor_scale)
         if not decoding.is_worth_decoding(scales, levels.nbytes):
-            return rounded.steps()
+            return widen(scales, rounded.tensor_scale)
         self._scale_levels = levels
         return scales.view(np.uint8)
 
@@ -108,12 +71,16 @@ class Encoder:
         """Scales or zero points, in the shape that the codes' readers want."""
         plan, count = self._plan, len(self._plan.layout.channels)
         if plan.scheme.granularity == "tensor":
-            return parameters[:1, :1].reshape(())
+            return parameters
+        if plan.scheme.granularity == "block":
+            return self._oriented(parameters)
         if self._keeps_shape:
             return parameters.reshape(self._shape[:count] + (1,) * (len(self._shape) - count))
-        if plan.scheme.granularity == "channel" and (plan.product or plan.by_columns):
-            return parameters.reshape(-1)
-        return parameters if plan.by_columns else parameters.T
+        return parameters if plan.product or plan.by_columns else parameters[:, None]
+
+    def _oriented(self, matrix: Array) -> Array:
+        """Turn a matrix from the order in which it was rounded to that in which it is stored."""
+        return matrix.T if self._plan.layout.channel_axis == self._input_axis else matrix
 
     def _can_keep_shape(self) -> bool:
         """Codes in the weight's own shape need no Reshape, where the scales can broadcast."""
@@ -154,7 +121,7 @@ class Encoder:
         g.build_before(node)
         parts = list(self._parts.values())
         if not self._plan.by_columns:
-            # A runtime fuses only codes that it can have to itself. It transposes them at load.
+            # onnxruntime fuses only codes that nothing else reads. It folds this into a copy.
             count = len(parts) if scheme.block_size else 1
             parts[:count] = [g.op("Transpose", part, perm=[1, 0]) for part in parts[:count]]
         if scheme.activations:
@@ -165,13 +132,14 @@ class Encoder:
         g.replace(node, g.like(node, node.inputs[0], weight, *node.inputs[2:], transB=None).outputs)
 
     def _table(self, key: str) -> ir.Value:
-        """A part in a type that Gather takes, and with the axis that a vector lacks."""
+        """Codes, scales or zero points as Gather needs them: in whole bytes, and in rows."""
         g, part = self._g, self._parts[key]
         if (dtype := g.fact(part).dtype) is not None and dtype.bitwidth < 8:
             part = g.op("Cast", part, to=ir.DataType.INT8)
         return g.op("Unsqueeze", part, axes=[1]) if self._stored[key].ndim == 1 else part
 
     def _rows(self, tables: dict[str, ir.Value], indices: ir.Value) -> ir.Value:
+        """The decoded rows that a Gather asks for."""
         g, rank = self._g, self._g.fact(indices).rank
         rows = {
             key: g.op("Gather", table, indices) if self._stored[key].ndim else table
@@ -180,6 +148,7 @@ class Encoder:
         return self._as(self._decoded(rows, -1 if rank is None else rank), self._plan.tensor.dtype)
 
     def _whole(self) -> ir.Value:
+        """The decoded weight, in its own shape and type."""
         g, layout = self._g, self._plan.layout
         weight = self._decoded(self._parts, self._input_axis)
         if not self._keeps_shape and not self._plan.by_columns:
@@ -193,12 +162,12 @@ class Encoder:
         return self._as(weight, self._plan.tensor.dtype)
 
     def _decoded(self, parts: dict[str, ir.Value], axis: int) -> ir.Value:
-        """In float32 in every model: in float16 a small weight's scale would underflow."""
+        """Decode in float32 in any model, since a small weight's scale underflows in float16."""
         g, plan, codes = self._g, self._plan, parts["codes"]
         if "scales" not in parts:
             return g.op("Cast", codes, to=plan.tensor.dtype)
         if plan.in_bytes:
-            values = decoding.from_bytes(codes, plan.scheme.format, axis, plan.layout.columns, g)
+            values = decoding.from_bytes(codes, plan.scheme.row, axis, plan.layout.columns, g)
         else:
             values = g.op("Cast", codes, to=FLOAT)
         if "zero_points" in parts:

@@ -2,19 +2,23 @@
 
 A layer's squared error is E'HE, for the weights' error E and the inputs' second moments H. With
 H = RR' and R upper triangular, each weight can be rounded to cancel what the weights before it
-added to its own term of R'E. Matrices here are [inputs, channels].
+added to its own term of R'E.
+
+Weights here are [inputs, channels], and scales [blocks, channels].
 """
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from jitcore.compress.codes import Rounded, levels_of
 from jitcore.compress.scheme import Scheme
+from jitcore.config.weights import has_weighted_search
 from jitcore.cpu.rounding import round_rows, search_scales
-from jitcore.formats import Array
+from jitcore.formats import Array, Format
 
 _ROWS_AT_ONCE = 64
+# The multiples of the minmax scale that the weighted search tries.
 _RATIOS = {
     "int2": np.linspace(1.18, 0.46, 13, dtype=np.float32),
     "int4": np.linspace(1.16, 0.68, 13, dtype=np.float32),
@@ -32,15 +36,20 @@ class Moments:
     order: Array
     """The inputs, most important first."""
     feedback: Array | None
-    """R with each column divided by its diagonal element, in that order."""
+    """R with each column divided by its diagonal element, in that order. None without H."""
+
+    @classmethod
+    def uniform(cls, inputs: int) -> "Moments":
+        """Inputs that are uncorrelated, and all of one size."""
+        return cls(np.ones(inputs, np.float32), np.arange(inputs), None)
 
 
 def moments_from(products: Array, count: int) -> Moments | None:
-    """From X'X over `count` rows, or from its diagonal. None if the inputs told nothing."""
+    """From X'X over `count` rows, or from its diagonal. None if it is zero or not finite."""
     squares = (products if products.ndim == 1 else products.diagonal()).astype(np.float64)
     if not np.isfinite(products).all() or not squares.any():
         return None
-    # An input that was silent on these samples need not be on others.
+    # An input that was zero on these samples need not be zero on others.
     floor = 0.05 * np.median(squares[squares > 0])
     importance = ((squares + floor) / squares.max()).astype(np.float32)
     order = np.argsort(-squares, kind="stable")
@@ -55,83 +64,107 @@ def moments_from(products: Array, count: int) -> Moments | None:
     return Moments(importance, order, (upper / upper.diagonal()).astype(np.float32))
 
 
-def find_scales(weights: Array, scheme: Scheme, importance: Array | None) -> Array:
-    """[blocks, channels]. A negative scale puts a block's extreme on the code that has no twin."""
+def _groups(weights: Array, moments: Sequence[Moments]) -> Iterator[tuple[slice, Moments]]:
+    """The channels that each of `moments` describes the inputs of."""
+    width = weights.shape[1] // len(moments)
+    for index, group in enumerate(moments):
+        yield slice(index * width, (index + 1) * width), group
+
+
+def find_scales(weights: Array, scheme: Scheme, moments: Sequence[Moments]) -> Array:
+    """The scales with the least squared error, where each input's counts by its importance."""
+    if scheme.granularity == "tensor":
+        peak = max(weights.max(), -weights.min())
+        return np.full((1, weights.shape[1]), peak / scheme.limits[1], np.float32)
+    by_group = [
+        _search(np.ascontiguousarray(weights[:, channels]), scheme, group.importance)
+        for channels, group in _groups(weights, moments)
+    ]
+    return np.concatenate(by_group, axis=1, dtype=np.float32)
+
+
+def _search(weights: Array, scheme: Scheme, importance: Array) -> Array:
     rows, (lowest, highest) = len(weights), scheme.limits
     block = min(scheme.block_size or rows, rows)
     starts = range(0, rows, block)
     high = np.stack([weights[start : start + block].max(axis=0) for start in starts])
     low = np.stack([weights[start : start + block].min(axis=0) for start in starts])
-    peak = np.maximum(high, -low)
-    if scheme.granularity == "tensor":
-        return np.full(peak.shape, peak.max() / highest, np.float32)
-    scales: Array = (
-        peak / highest if scheme.format == "int8" else np.where(high > -low, high, low) / lowest
-    )
+    scales: Array
+    if lowest == -highest:
+        scales = np.maximum(high, -low) / highest
+    else:  # The lowest code reaches furthest. A negative scale lets a positive extreme have it.
+        scales = np.where(high > -low, high, low) / lowest
     is_zero = np.abs(scales) < np.finfo(np.float32).tiny
     scales[is_zero] = np.abs(scales).max() or 1
-    weighting = np.ones(rows, np.float32) if importance is None else importance
-    search_scales(weights, scales, weighting, _RATIOS[scheme.format], block, scheme.limits)
-    if scheme.half_scales and _fit_float16(scales):
+    search_scales(weights, scales, importance, _RATIOS[scheme.format], block, scheme.limits)
+    if scheme.half_scales and _suit_float16(scales):
         floor = np.copysign(_HALF.smallest_subnormal, scales)
         return np.where(np.abs(scales) < np.abs(floor), floor, scales).astype(np.float16)
     return scales
 
 
-def _fit_float16(scales: Array) -> bool:
+def _suit_float16(scales: Array) -> bool:
+    """Whether none would overflow, and few would keep less than 7 bits."""
     sizes = np.abs(scales)
     imprecise = np.count_nonzero(sizes < 64 * _HALF.smallest_subnormal)
     return bool(sizes.max() <= _HALF.max and imprecise <= sizes.size / 10)
 
 
-def round_weights(weights: Array, scales: Array, scheme: Scheme, moments: Moments | None) -> Array:
-    """The int8 codes. Without correlations each weight goes to its nearest code."""
-    rows = len(weights)
-    block = min(scheme.block_size or rows, rows)
-    feedback = None if moments is None else moments.feedback
-    order = np.arange(rows) if moments is None or feedback is None else moments.order
+def scales_to_store(scales: Array, scheme: Scheme) -> Array:
+    """As float16 where `find_scales` rounded them all to that, and otherwise as they are."""
+    if scheme.half_scales and scheme.granularity != "tensor" and _suit_float16(scales):
+        narrow = scales.astype(np.float16)
+        if np.array_equal(narrow, scales):
+            return narrow
+    return scales
+
+
+def choose_codes(
+    weights: Array, scales: Array, zeros: Array | None, scheme: Scheme, moments: Sequence[Moments]
+) -> Array:
+    """The bits of each code, a byte each, for float32 scales and zero points."""
     codes = np.empty(weights.shape, np.int8)
-    errors = np.empty(weights.shape if feedback is not None else 0, np.float32)
-    for start in range(0, rows, _ROWS_AT_ONCE):
-        part = slice(start, start + _ROWS_AT_ONCE)
-        taken = order[part]
-        own, steps = weights[taken], scales[taken // block].astype(np.float32, copy=False)
-        if feedback is None:
-            codes[taken] = np.clip(np.rint(own / steps), *scheme.limits)
-            continue
-        np.add(own, feedback[:start, part].T @ errors[:start], out=errors[part])
-        within = np.ascontiguousarray(feedback[part, part])
-        codes[taken] = round_rows(own, errors[part], steps, within, scheme.limits)
+    for channels, group in _groups(weights, moments):
+        parameters = scales[:, channels], None if zeros is None else zeros[:, channels]
+        _round_group(weights[:, channels], *parameters, scheme, group, out=codes[:, channels])
     return codes
 
 
-def round_to_levels(weights: Array, plain: Rounded, scheme: Scheme, moments: Moments) -> Array:
-    """New codes for the scales of `plain`, in any format of up to 8 bits."""
-    if (feedback := moments.feedback) is None:
-        return plain.codes
-    levels = levels_of(scheme.format)
-    patterns = np.argsort(levels, kind="stable")
+def _round_group(
+    weights: Array, scales: Array, zeros: Array | None, scheme: Scheme, moments: Moments, out: Array
+) -> None:
+    """Take a batch of inputs at a time, so that one matrix product brings in all earlier errors."""
+    feedback, block = moments.feedback, scheme.block_size or len(weights)
+    errors = np.empty(0 if feedback is None else weights.shape, np.float32)
+    for start in range(0, len(weights), _ROWS_AT_ONCE):
+        batch = slice(start, start + _ROWS_AT_ONCE)
+        inputs = moments.order[batch]
+        rows, steps = weights[inputs], scales[inputs // block]
+        if feedback is None:  # then the nearest code is the best
+            out[inputs] = np.clip(np.rint(rows / steps), *scheme.limits)
+            continue
+        targets = np.add(rows, feedback[:start, batch].T @ errors[:start], out=errors[batch])
+        within = np.ascontiguousarray(feedback[batch, batch])
+        if has_weighted_search(scheme.row):
+            out[inputs] = round_rows(rows, targets, steps, within, scheme.limits)
+        else:
+            offsets = np.zeros(len(rows), np.float32) if zeros is None else zeros[inputs // block]
+            out[inputs] = _round_to_levels(rows, targets, steps, offsets, within, scheme.row)
+
+
+def _round_to_levels(
+    weights: Array, targets: Array, scales: Array, zeros: Array, feedback: Array, format: Format
+) -> Array:
+    """What the kernel `round_rows` does for signed integers, for any format of up to 8 bits."""
+    patterns = np.argsort(levels := format.levels, kind="stable")
     patterns = patterns[np.isfinite(levels[patterns])].astype(np.uint8)
     levels = levels[patterns]
     midpoints = (levels[:-1] + levels[1:]) / 2
-    steps, block = plain.steps(), scheme.block_size or len(weights)
-    zeros = np.zeros(len(steps)) if plain.zero_points is None else plain.zero_points
-    zeros = zeros.astype(np.float32)
-    divisors = np.where(steps == 0, np.float32(np.inf), steps)
-    codes, errors = np.empty(weights.shape, np.uint8), np.empty(weights.shape, np.float32)
-    for start in range(0, len(weights), _ROWS_AT_ONCE):
-        part = slice(start, start + _ROWS_AT_ONCE)
-        targets = weights[moments.order[part]] + feedback[:start, part].T @ errors[:start]
-        for place, (row, target) in enumerate(
-            zip(moments.order[part], targets, strict=True), start
-        ):
-            target += feedback[start:place, place] @ errors[start:place]
-            at = row // block
-            nearest = np.searchsorted(midpoints, target / divisors[at] + zeros[at])
-            codes[row] = patterns[nearest]
-            errors[place] = weights[row] - (levels[nearest] - zeros[at]) * steps[at]
-    return codes.view(plain.codes.dtype)
-
-
-def decoded(codes: Array, scales: Array, scheme: Scheme) -> Array:
-    return Rounded(codes, scales, 0).decoded(scheme.format, scheme.block_size)
+    divisors = np.where(scales == 0, np.float32(np.inf), scales)
+    codes = np.empty(weights.shape, np.uint8)
+    for row, target in enumerate(targets):
+        target += feedback[:row, row] @ targets[:row]  # the rows before hold their errors by now
+        nearest = np.searchsorted(midpoints, target / divisors[row] + zeros[row])
+        codes[row] = patterns[nearest]
+        targets[row] = weights[row] - (levels[nearest] - zeros[row]) * scales[row]
+    return codes.view(np.int8)

@@ -5,25 +5,23 @@ import itertools
 from collections.abc import Callable, Mapping
 
 from jitcore.compress.activations import Grid, insert_pairs, on_grid
-from jitcore.compress.encodings import Encoder, Plan
-from jitcore.compress.planning import Planner
+from jitcore.compress.checks import check_smaller
+from jitcore.compress.encodings import Encoder
+from jitcore.compress.planning import Planner, WeightPlan, opset_ceiling
 from jitcore.compress.rounder import Rounder
-from jitcore.compress.scheme import NO_SMALLER, TensorReport
-from jitcore.compress.weights import NotAWeight
-from jitcore.config import TARGETS, WEIGHT_FORMATS, Config
+from jitcore.compress.scheme import TensorReport
+from jitcore.config import TARGETS, Config, named_formats
 from jitcore.errors import UnsupportedOperation
+from jitcore.findings.weights import Unfit
+from jitcore.formats import ALL_FORMATS
 from jitcore.graph.editor import Editor
-from jitcore.graph.nodes import home_of, is_op, operand
+from jitcore.graph.nodes import home_of, operand
 from jitcore.graph.opsets import obstacle, raise_opset
 from jitcore.io.readahead import ReadAhead
 from jitcore.memory import default_pool
 
 # What the pool may keep between two weights, in multiples of the largest.
 _CACHED_WEIGHTS = 3
-
-
-def opset_ceiling(editor: Editor, config: Config) -> int:
-    return max(editor.opset, config.opset or TARGETS[config.target].max_opset)
 
 
 def check_formats(editor: Editor, config: Config) -> None:
@@ -35,7 +33,7 @@ def check_formats(editor: Editor, config: Config) -> None:
     )
     fit = [
         name
-        for name in WEIGHT_FORMATS
+        for name in ALL_FORMATS
         if _why_not(editor, dataclasses.replace(plain, weights=name)) is None
     ]
     raise UnsupportedOperation(f"{cause}. These formats would work: {', '.join(fit)}.")
@@ -43,7 +41,7 @@ def check_formats(editor: Editor, config: Config) -> None:
 
 def _why_not(editor: Editor, config: Config) -> str | None:
     target, old = TARGETS[config.target], editor.opset
-    for name in (config.weights, *(given["weights"] for given in config.overrides.values())):
+    for name in named_formats(config):
         if name in target.missing_formats:
             return f"The {target.name} target ({target.runtime}) does not run {name} weights"
     plan = max(Planner(editor, config, old).plans(), key=lambda plan: plan.opset, default=None)
@@ -62,7 +60,7 @@ def _why_not(editor: Editor, config: Config) -> str | None:
 
 
 def raise_opset_for(editor: Editor, config: Config) -> None:
-    """Go as far as the fast encodings need or, failing that, as far as any encoding does."""
+    """Raise the opset for the fast encodings or, if it cannot go so far, for the plain ones."""
     ceiling = opset_ceiling(editor, config)
     opset = Planner(editor, config, ceiling).needed_opset()
     if opset > ceiling or obstacle(editor, opset):
@@ -81,53 +79,39 @@ def compress_weights(
     """Compress each weight in the model's present opset, and return a record of every tensor."""
     planner = Planner(editor, config, editor.opset, grids)
     candidates, plans = list(planner.candidates()), list(planner.plans())
-    static = (plan for plan in plans if plan.scheme.activations == "static")
-    convs = {plan.readers[0].node for plan in static if is_op(plan.readers[0].node, "Conv")}
     # By name, which a value keeps when its node is rebuilt.
-    shared = {a.name or "": b.name or "" for a, b in on_grid(editor.model, convs).items()}
-    own_grids = {
-        **grids,
-        **{name: grids[source] for name, source in shared.items() if source in grids},
-    }
+    paired = {a.name or "": b.name or "" for a, b in on_grid(editor.model, plans).items()}
+    grids = {**grids, **{name: grids[source] for name, source in paired.items() if source in grids}}
     records = []
     upcoming = {now.value: then.tensor for now, then in itertools.pairwise(plans)}
     most_cached = _CACHED_WEIGHTS * max((plan.tensor.nbytes for plan in plans), default=0)
-    # Fresh pages for each weight would cost more than rounding it.
+    # The pool reuses memory: page faults for each weight would cost more than rounding it.
     with default_pool() as pool, ReadAhead() as reader:
         for done, (value, tensor) in enumerate(candidates):
             progress(done, len(candidates))
             try:
                 plan = planner.plan(value, tensor)
                 reader.advance(upcoming.get(value))
-                record = _compress(plan, editor, rounder, own_grids)
-            except NotAWeight as reason:
-                format = tensor.dtype.numpy().name
-                record = TensorReport.left_alone(
-                    value.name or "", format, tensor.nbytes, str(reason)
-                )
+                record = _compress(plan, editor, rounder, grids)
+            except Unfit as unfit:
+                name, format = value.name or "", tensor.dtype.numpy().name
+                record = TensorReport.left_alone(name, format, tensor.nbytes, unfit.reason)
             records.append(record)
             if pool.stats().bytes_cached > most_cached:
                 pool.trim()
-    insert_pairs({name: own_grids[name] for name in shared if name in own_grids}, editor)
+    insert_pairs({name: grids[name] for name in paired if name in grids}, editor)
     return records
 
 
 def _compress(
-    plan: Plan, editor: Editor, rounder: Rounder, grids: Mapping[str, Grid]
+    plan: WeightPlan, editor: Editor, rounder: Rounder, grids: Mapping[str, Grid]
 ) -> TensorReport:
-    rounded, layer = rounder.round(plan), plan.product.node if plan.product else None
-    grid = (
-        grids[operand(layer, 0).name or ""]
-        if layer and plan.scheme.activations == "static"
-        else None
-    )
+    rounded, record = rounder.round(plan)
+    grid = grids[operand(layer, 0).name or ""] if (layer := plan.static_layer) else None
     encoder = Encoder(plan, rounded, editor, grid)
-    if encoder.nbytes >= plan.tensor.nbytes:
-        raise NotAWeight(NO_SMALLER)
-    name = plan.value.name or ""
-    # A runtime fuses a product only with codes of the product's own graph.
-    alone = None if plan.lookups else layer
-    encoder.write(alone or plan.value.producer() or next(iter(home_of(plan.value))))
-    return plan.scheme.report(
-        name, plan.tensor.nbytes, encoder.nbytes, rounded.error, rounded.calibrated
-    )
+    check_smaller(record.bytes_before, encoder.nbytes)
+    if plan.product and not plan.lookups:
+        encoder.write(plan.product.node)  # a runtime fuses it only with codes of its own graph
+    else:
+        encoder.write(plan.value.producer() or next(iter(home_of(plan.value))))
+    return dataclasses.replace(record, bytes_after=encoder.nbytes)

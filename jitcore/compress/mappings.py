@@ -1,84 +1,94 @@
-"""Compressing named tensors that have no graph."""
+"""Compressing named tensors that have no graph, for `jitcore.save`.
+
+Axis 0 holds the output channels and axis 1 the inputs, as in PyTorch.
+"""
 
 import dataclasses
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from jitcore.compress.scheme import (
-    KEPT_FLOAT,
-    NO_SMALLER,
-    Scheme,
-    TensorReport,
-    narrowed,
-    recover,
-    unfit_by_config,
-    unfit_by_narrowing,
-    unfit_by_range,
-    value_range,
+import numpy as np
+
+from jitcore.compress.checks import (
+    check_cast,
+    check_error,
+    check_range,
+    check_smaller,
+    scheme_for,
 )
-from jitcore.compress.weights import NotAWeight
-from jitcore.config import WEIGHT_FORMATS, Config
-from jitcore.formats import FLOAT_TYPES, Array
+from jitcore.compress.rounding import Stored, restore, round_tensor, rounding_error
+from jitcore.compress.scheme import Scheme, TensorReport, refuse_graph_overrides
+from jitcore.config import Config
+from jitcore.cpu.measuring import extremes
+from jitcore.findings.weights import LeftAlone, Unfit
+from jitcore.formats import Array, layout_of
+from jitcore.io.safetensors_file import Spec
+from jitcore.io.tensors import Parts
 from jitcore.quant import QuantizedTensor
 
-Stored = QuantizedTensor | Array
+_LEAST_RANK = {"block": 1, "channel": 2}
 
 
 def compress_mapping(
     tensors: dict[str, Any], config: Config, progress: Callable[[int, int], None]
 ) -> Iterator[tuple[TensorReport, Stored | None]]:
-    """Replace each fit tensor by its recovered floats, and yield its record and its codes.
-
-    Axis 0 holds the output channels and axis 1 the inputs, as in PyTorch.
-    """
+    """Replace each fit tensor by its restored floats, and yield its record and its codes."""
+    refuse_graph_overrides(config)
     for done, (name, values) in enumerate(tensors.items()):
         progress(done, len(tensors))
-        if isinstance(values, QuantizedTensor):
-            reason = "already quantized"
-            yield TensorReport.left_alone(name, values.format, values.nbytes, reason), None
-            continue
         try:
             record, tensors[name], stored = _compress(name, values, config)
-        except NotAWeight as unfit:
-            yield TensorReport.left_alone(name, values.dtype.name, values.nbytes, str(unfit)), None
+        except Unfit as unfit:
+            format = values.format if isinstance(values, QuantizedTensor) else values.dtype.name
+            yield TensorReport.left_alone(name, format, values.nbytes, unfit.reason), None
         else:
             yield record, stored
 
 
-def _compress(name: str, values: Array, config: Config) -> tuple[TensorReport, Array, Stored]:
-    """Return the record, the recovered floats and what is saved. Raises NotAWeight."""
-    if (scheme := Scheme.for_tensor(name, config)) is None:
-        raise NotAWeight(KEPT_FLOAT)
-    if unfit := _unfit(name, values, config):
-        raise NotAWeight(unfit)
-    stored: Stored
-    if scheme.granularity is None:
-        stored, error = narrowed(values, scheme.format)
-        if unfit := unfit_by_narrowing(values, scheme.format, error):
-            raise NotAWeight(unfit)
-        recovered = stored.astype(values.dtype)
-    else:
-        scheme = fitted_scheme(scheme, values.ndim)
-        stored = scheme.round(values, 0, min(1, values.ndim - 1))
-        recovered, error = recover(values, stored)
-    if stored.nbytes >= values.nbytes and (config.min_elements or config.min_rank):
-        raise NotAWeight(NO_SMALLER)
-    if not math.isfinite(error):
-        raise NotAWeight(f"would overflow {values.dtype.name}")
-    return scheme.report(name, values.nbytes, stored.nbytes, error), recovered, stored
+def _compress(name: str, values: Stored, config: Config) -> tuple[TensorReport, Array, Stored]:
+    """Return the record, the restored floats and what is saved. Raises Unfit."""
+    if isinstance(values, QuantizedTensor):
+        raise Unfit(LeftAlone.QUANTIZED())
+    scheme = scheme_for([name], values.dtype, values.shape, config)
+    scheme, _ = plan_saved(Spec(values.dtype, values.shape), scheme, config)
+    check_range(*extremes(values))
+    stored = round_tensor(values, scheme)
+    restored = restore(stored, values.dtype)
+    error = rounding_error(values, restored)
+    check_error(error, values.dtype, scheme)
+    return scheme.report(name, values.nbytes, stored.nbytes, error), restored, stored
 
 
-def _unfit(name: str, values: Array, config: Config) -> str | None:
-    if values.dtype not in FLOAT_TYPES:
-        return "not a float tensor"
-    return unfit_by_config([name], values.shape, config) or unfit_by_range(*value_range(values))
+def plan_saved(spec: Spec, scheme: Scheme, config: Config) -> tuple[Scheme, Parts]:
+    """The scheme as it fits the tensor's shape, and the arrays that are saved. Raises Unfit."""
+    check_cast(spec.dtype, scheme)
+    if len(spec.shape) < _LEAST_RANK.get(scheme.granularity or "", 0):
+        if scheme.row.block_size:
+            raise Unfit(LeftAlone.SCALAR(format=scheme.format))
+        scheme = dataclasses.replace(scheme, granularity="tensor", block_size=None)
+    parts = _saved_parts(spec.shape, scheme)
+    if config.min_elements or config.min_rank:  # with neither, every tensor is asked for
+        check_smaller(spec.nbytes, stored_bytes(parts))
+    return scheme, parts
 
 
-def fitted_scheme(scheme: Scheme, rank: int) -> Scheme:
-    """A vector is one channel, and a scalar has no axis for blocks."""
-    if rank < {"tensor": 0, "block": 1, "channel": 2}[scheme.granularity or "tensor"]:
-        if WEIGHT_FORMATS[scheme.format].only_blocks:
-            raise NotAWeight(f"a scalar, and {scheme.format} needs an axis for its blocks")
-        return dataclasses.replace(scheme, granularity="tensor", block_size=None)
-    return scheme
+def stored_bytes(parts: Parts) -> int:
+    return sum(array.nbytes for array in parts.arrays.values())
+
+
+def _saved_parts(shape: tuple[int, ...], scheme: Scheme) -> Parts:
+    row, axis = scheme.row, scheme.axis(len(shape))
+    if not row.has_scales:
+        return Parts({"array": Spec(row.dtype, shape)})
+    scales = layout_of(shape, axis, scheme.block_size).scale_shape
+    arrays = {
+        "data": Spec(np.dtype(np.uint8), (row.packed_bytes(math.prod(shape)),)),
+        "scale": Spec(row.scale_dtype, scales),
+    }
+    if not row.signed:
+        arrays["zero_point"] = Spec(row.dtype, scales)
+    if row.has_tensor_scale:
+        arrays["tensor_scale"] = Spec(np.dtype(np.float32), ())
+    layout = {"format": row.name, "shape": shape, "axis": axis, "block_size": scheme.block_size}
+    return Parts(arrays, layout)

@@ -1,16 +1,19 @@
 """Choosing, for each constant of a graph, whether and in which encoding to compress it."""
 
-import dataclasses
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from jitcore.compress import activations
-from jitcore.compress.encodings import Plan
-from jitcore.compress.scheme import KEPT_FLOAT, Scheme, unfit_by_config
-from jitcore.compress.weights import FLOATS, NotAWeight, Reader, readers_of
-from jitcore.config import TARGETS, WEIGHT_FORMATS, Config
+from jitcore.compress.checks import check_learned, check_range, check_selected, scheme_for
+from jitcore.compress.scheme import Scheme
+from jitcore.compress.weights import FLOATS, Reader, WeightLayout, readers_of
+from jitcore.config import TARGETS, Config
+from jitcore.config.weights import has_integer_matmul
+from jitcore.cpu.measuring import extremes
+from jitcore.findings.weights import LeftAlone, Unfit
+from jitcore.formats import Array
 from jitcore.graph.editor import Editor
 from jitcore.graph.nodes import (
     attribute,
@@ -23,10 +26,89 @@ from jitcore.graph.nodes import (
     tensor_of,
 )
 
-REPLACEABLE = "also an input of the model, so that callers may replace it"
-
 # The block sizes that onnxruntime's integer matrix kernels have.
 _FUSED_BLOCK_SIZES = (None, 16, 32, 64, 128, 256)
+_ACTIVATIONS_OPSET = 13
+# Below this many inputs and channels, quantizing the activations takes longer than it saves.
+_MIN_WIDTH = 32
+
+
+@dataclass(frozen=True)
+class WeightPlan:
+    """How one weight is stored, and which of its readers get a decoder of their own."""
+
+    value: ir.Value
+    tensor: ir.TensorProtocol
+    layout: WeightLayout
+    scheme: Scheme
+    readers: tuple[Reader, ...]
+    product: Reader | None
+    """The layer that multiplies by the codes themselves, in an integer kernel."""
+    lookups: tuple[Reader, ...]
+    """The Gathers that decode only the rows that they take."""
+    others: bool
+    """Whether any reader needs the whole weight decoded."""
+    in_subgraph: bool
+
+    @property
+    def static_layer(self) -> ir.Node | None:
+        """The layer, if it takes static activations."""
+        return self.product.node if self.product and self.scheme.activations == "static" else None
+
+    @property
+    def by_columns(self) -> bool:
+        """Whether each channel is stored as a column, as a matrix product reads it."""
+        if self.lookups or (self.product and is_op(self.product.node, "Conv")):
+            return False
+        return self.product is not None or self.layout.perm == [1, 0]
+
+    @property
+    def in_bytes(self) -> bool:
+        """Whether the codes are held in uint8, because their own type would not do."""
+        row = self.scheme.row
+        if row.cast_opset is None:
+            return True
+        if not self.lookups or row.bits == 16:
+            return False
+        # Gather takes neither float8 nor a type below 8 bits. A table that a layer reads too keeps
+        # its narrow integers for that layer's sake, and a Cast widens them for Gather.
+        is_tied = self.product is not None or self.others
+        return row.codec != "integer" or (row.bits < 8 and not is_tied)
+
+    @property
+    def opset(self) -> int:
+        """The oldest opset that has this encoding, or 0 for any."""
+        own = 0 if self.in_bytes else self.scheme.row.cast_opset or 0
+        if self.product is None:
+            return own
+        # DequantizeLinear gained each granularity in these opsets.
+        return max(own, {"tensor": 10, "channel": 13}.get(self.scheme.granularity or "", 21))
+
+    def checked_values(self) -> Array:
+        """Read the weight. Raises Unfit for values that rounding would break."""
+        values = self.tensor.numpy()
+        low, high = extremes(values)
+        check_range(low, high)
+        check_learned(values, low, high, looked_up=self.product is None and not self.others)
+        return values
+
+
+def opset_ceiling(editor: Editor, config: Config) -> int:
+    """The newest opset that the model may be raised to."""
+    return max(editor.opset, config.opset or TARGETS[config.target].max_opset)
+
+
+def fit_plans(editor: Editor, config: Config) -> dict[str, WeightPlan]:
+    """By name, the weights whose values can be rounded, as planned for the newest opset allowed.
+
+    Where subgraphs have tensors of one name the first stands for all, as an override names all.
+    """
+    plans: dict[str, WeightPlan] = {}
+    for plan in Planner(editor, config, opset_ceiling(editor, config)).plans():
+        with suppress(Unfit):
+            plan.checked_values()
+            plans.setdefault(plan.value.name or "", plan)
+    return plans
 
 
 class Planner:
@@ -35,7 +117,7 @@ class Planner:
     def __init__(
         self, editor: Editor, config: Config, opset: int, grids: Collection[str] | None = None
     ) -> None:
-        """`grids` names the values with a known range. None takes it that all will have one."""
+        """`grids` names the values that can be static activations. By default all can."""
         self._editor, self._config, self._opset, self._grids = editor, config, opset, grids
         self._has_cache = _has_key_value_cache(editor.model)
 
@@ -47,62 +129,64 @@ class Planner:
                 if tensor is not None and tensor.dtype in FLOATS and tensor.size != 1:
                     yield value, tensor
 
-    def plans(self) -> Iterator[Plan]:
+    def plans(self) -> Iterator[WeightPlan]:
         for value, tensor in self.candidates():
-            with suppress(NotAWeight):
+            with suppress(Unfit):
                 yield self.plan(value, tensor)
 
     def needed_opset(self) -> int:
         return max((plan.opset for plan in self.plans()), default=0)
 
-    def plan(self, value: ir.Value, tensor: ir.TensorProtocol) -> Plan:
-        """Raises NotAWeight."""
+    def plan(self, value: ir.Value, tensor: ir.TensorProtocol) -> WeightPlan:
+        """Raises Unfit."""
         shape, config = tuple(tensor.shape.numpy()), self._config
         if value.is_graph_input():
-            raise NotAWeight(REPLACEABLE)
-        if reason := unfit_by_config([value.name], shape, config):
-            raise NotAWeight(reason)
+            raise Unfit(LeftAlone.REPLACEABLE())
+        check_selected([value.name], shape, config)  # a plainer reason than any of the readers'
         readers = readers_of(value, shape)
-        if reason := unfit_by_config([reader.node.name for reader in readers], shape, config):
-            raise NotAWeight(reason)
+        names = [value.name, *(reader.node.name for reader in readers)]
+        wanted = scheme_for(names, tensor.dtype.numpy(), shape, config)
+        mode = wanted.activations if value.name in config.overrides else config.activations
+        scheme = replace(wanted, activations=None)
         # Where readers disagree on the channels, a layer's view counts for more than a lookup's.
         layout = min(readers, key=lambda reader: reader.node.op_type == "Gather").layout
-        if (wanted := Scheme.for_tensor(value.name, config)) is None:
-            raise NotAWeight(KEPT_FLOAT)
-        mode = wanted.activations if value.name in config.overrides else config.activations
-        scheme = dataclasses.replace(wanted, activations=None)
         agreeing = [reader for reader in readers if reader.layout == layout and len(shape) == 2]
         lookups = tuple(reader for reader in agreeing if _is_row_lookup(reader, value))
         rest = [reader for reader in readers if reader not in lookups]
         inner = home_of(value) is not self._editor.model.graph
-        plan = Plan(value, tensor, layout, scheme, tuple(readers), None, lookups, bool(rest), inner)
-        if mode and len(rest) == 1 and self._takes_integers(rest[0], mode, bool(lookups)):
-            integer = Scheme("int8", "channel", None, activations=mode)
-            return dataclasses.replace(plan, scheme=integer, product=rest[0], others=False)
+        plan = WeightPlan(
+            value, tensor, layout, scheme, tuple(readers), None, lookups, bool(rest), inner
+        )
         # Two products on one weight are not fused, and would then dequantize it on every run.
-        if len(rest) == 1 and rest[0] in agreeing and self._wants_integer_matmul(scheme):
-            fused = dataclasses.replace(plan, product=rest[0], others=False)
-            # A tied table is transposed at load. onnxruntime cannot do that to 2-bit codes, and
-            # with a single scale it moves the Transpose instead, and then fuses nothing.
-            is_stuck = lookups and (scheme.bits < 4 or scheme.granularity == "tensor")
-            if not is_stuck and fused.opset <= self._opset and self._fuses(rest[0], scheme):
-                return fused
-        return plan
+        if len(rest) != 1:
+            return plan
+        (layer,) = rest
+        fused = replace(plan, product=layer, others=False)
+        if mode and self._takes_integers(layer, mode, bool(lookups)):
+            return replace(fused, scheme=Scheme("int8", "channel", None, activations=mode))
+        if layer not in agreeing or not self._wants_integer_matmul(scheme):
+            return plan
+        # A table that is also looked up is transposed at load. onnxruntime cannot do that to
+        # 2-bit codes, and with a single scale it moves the Transpose instead, and fuses nothing.
+        if lookups and (scheme.bits < 4 or scheme.granularity == "tensor"):
+            return plan
+        return fused if fused.opset <= self._opset and self._fuses(layer, scheme) else plan
 
     def _takes_integers(self, reader: Reader, mode: str, is_looked_up: bool) -> bool:
+        """Whether the layer gets 8-bit activations of this mode."""
         node = reader.node
         has_grid = mode != "static" or self._grids is None or operand(node, 0).name in self._grids
         if (
             not has_grid
-            or self._opset < activations.OPSET
+            or self._opset < _ACTIVATIONS_OPSET
             or (is_looked_up and is_op(node, "Conv"))
         ):
             return False
-        return activations.runs_faster(reader, mode, self._editor)
+        return _runs_faster_on_integers(reader, mode, self._editor)
 
     def _wants_integer_matmul(self, scheme: Scheme) -> bool:
         """The int8 kernel wins on one token at a time, and on many it can lose to float."""
-        if not WEIGHT_FORMATS[scheme.format].integer_matmul:
+        if not has_integer_matmul(scheme.row):
             return False
         if self._config.integer_matmul is not None:
             return self._config.integer_matmul
@@ -126,13 +210,30 @@ class Planner:
         )
 
 
+def _runs_faster_on_integers(reader: Reader, mode: str, g: Editor) -> bool:
+    """Whether onnxruntime has an integer kernel for the layer that beats its float one."""
+    node, layout = reader.node, reader.layout
+    weight, bias = g.fact(node.inputs[1]), optional(node, 2)
+    if reader.index != 1 or weight.dtype != ir.DataType.FLOAT or g.fact(node.inputs[0]).computable:
+        return False
+    if mode == "static" and node.graph is not g.model.graph:
+        return False  # calibration cannot record the values of a subgraph
+    if is_op(node, "Conv"):  # ConvInteger is several times slower than Conv
+        is_stored = all(tensor_of(value) is not None for value in node.inputs[1:] if value)
+        return mode == "static" and is_stored
+    is_plain = attribute(node, "alpha", 1) == attribute(node, "beta", 1) == 1
+    is_wide = min(layout.rows, layout.columns) >= _MIN_WIDTH
+    is_matrix = is_op(node, "MatMul", "Gemm") and weight.rank == 2 and not attribute(node, "transA")
+    return is_matrix and is_plain and is_wide and (bias is None or g.fact(bias).rank is not None)
+
+
 def _is_row_lookup(reader: Reader, value: ir.Value) -> bool:
     node = reader.node
     return is_op(node, "Gather") and node.inputs[0] is value and reader.layout.channels == (0,)
 
 
 def _has_key_value_cache(model: ir.Model) -> bool:
-    """Whether an input of heads is extended and handed back, as a decoder's cache is."""
+    """Whether a 4-D input is extended and becomes an output, as a decoder's KV cache does."""
     return any(
         is_op(node, "Concat", "Attention") and any(out.is_graph_output() for out in node.outputs)
         for value in model.graph.inputs

@@ -1,32 +1,38 @@
 """Running a model on samples, and looking at its inner values."""
 
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from jitcore import runtime
+from jitcore.graph.editor import Editor
 from jitcore.graph.footprint import memory_shortage
 from jitcore.graph.nodes import Array, attribute, defined_in
-from jitcore.io.models import copy_model, stage_model
+from jitcore.io.models import stage_model
+from jitcore.runtime import NotEnoughMemory, Session
 
 Feed = dict[str, Any]
 
 
 @contextmanager
-def loaded(model: ir.Model) -> Iterator[runtime.Session]:
-    if shortage := memory_shortage(model):
-        raise runtime.RunError(f"{runtime.OUT_OF_MEMORY}: {shortage}")
-    with stage_model(model, None) as staged, closing(runtime.Session(staged.path)) as session:
+def loaded(editor: Editor) -> Iterator[Session]:
+    """A session of the editor's model, from the editor's runtime. Raises RunError."""
+    assert editor.runtime is not None
+    if shortage := memory_shortage(editor.model):
+        raise NotEnoughMemory(f"not enough memory: {shortage}")
+    with (
+        stage_model(editor.model, None, scratch=editor.scratch_folder) as staged,
+        editor.runtime.session(staged.path) as session,
+    ):
         yield session
 
 
-def record(model: ir.Model, names: Collection[str], feeds: Sequence[Feed]) -> Iterator[Feed]:
+def record(editor: Editor, names: Collection[str], feeds: Sequence[Feed]) -> Iterator[Feed]:
     """Yield these values of the main graph for each feed. Only what leads to them is run."""
-    probe = copy_model(model)
-    graph = probe.graph
+    probe = editor.copy()
+    graph = probe.model.graph
     wanted = [value for value in defined_in(graph) if value.name in names and value.producer()]
     if not wanted:
         yield from feeds
@@ -61,7 +67,7 @@ def input_rows(layer: ir.Node, kernel: Sequence[int], x: Array, most: int) -> Ar
 
 
 def _spread(count: int, most: int) -> Array:
-    """Seeded, since a fixed step could fall in with the width of an image."""
+    """Random indices, since a fixed step could hit the same column in each row of an image."""
     if count <= most:
         return np.arange(count)
     return np.sort(np.random.default_rng(0).choice(count, most, replace=False))

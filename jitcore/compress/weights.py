@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from jitcore.findings.weights import LeftAlone, Unfit
 from jitcore.formats import FORMATS
 from jitcore.graph.nodes import Array, attribute, is_op, produced_by, tensor_of
 
@@ -14,17 +15,15 @@ FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataT
 _CODES = {ir.DataType.from_numpy(row.dtype) for row in FORMATS.values()}
 _MOST_LEVELS = 256
 CARRIERS = ("Cast", "Gather", "Reshape", "Slice", "Transpose", "Unsqueeze")
-
-
-class NotAWeight(Exception):
-    """Carries the reason that a tensor is left alone."""
+"""The operators that pass the elements of their first input on, without arithmetic."""
 
 
 @dataclass(frozen=True)
-class Layout:
-    """A weight seen as a matrix with one row for each output channel.
+class WeightLayout:
+    """How a weight is seen as a matrix of output channels and inputs.
 
-    The weight is reshaped to `view`, whose axes `channels` then become the rows.
+    The weight is reshaped to `view`. The axes `channels` of that are merged into one, of `rows`
+    channels, and the others into one of `columns` inputs.
     """
 
     view: tuple[int, ...]
@@ -32,6 +31,7 @@ class Layout:
 
     @property
     def perm(self) -> list[int]:
+        """The axes of `view`, with the channels first."""
         others = [axis for axis in range(len(self.view)) if axis not in self.channels]
         return [*self.channels, *others]
 
@@ -43,8 +43,25 @@ class Layout:
     def columns(self) -> int:
         return math.prod(self.view) // self.rows
 
-    def matrix(self, values: Array) -> Array:
-        return values.reshape(self.view).transpose(self.perm).reshape(self.rows, self.columns)
+    @property
+    def channel_axis(self) -> int:
+        """The channels' axis in `matrix`: 1 if they come last in the weight, to spare a copy."""
+        inputs = len(self.view) - len(self.channels)
+        return int(0 < inputs == min(self.channels, default=0))
+
+    def matrix(self, weight: Array) -> Array:
+        """The values in C order, as [channels, inputs] or as [inputs, channels]."""
+        if self.channel_axis == 1:
+            return np.ascontiguousarray(weight).reshape(self.columns, self.rows)
+        moved = weight.reshape(self.view).transpose(self.perm)
+        return np.ascontiguousarray(moved).reshape(self.rows, self.columns)
+
+    def weight(self, matrix: Array) -> Array:
+        """The inverse of `matrix`, in the shape `view`."""
+        if self.channel_axis == 1:
+            return matrix.reshape(self.view)
+        moved = matrix.reshape([self.view[axis] for axis in self.perm])
+        return np.ascontiguousarray(moved.transpose(np.argsort(self.perm)))
 
 
 @dataclass(frozen=True)
@@ -53,23 +70,23 @@ class Reader:
 
     node: ir.Node
     index: int
-    layout: Layout
+    layout: WeightLayout
 
 
 def readers_of(value: ir.Value, shape: tuple[int, ...]) -> list[Reader]:
-    """Every layer that uses the constant. Raises NotAWeight if anything else reads it."""
+    """Every layer that uses the constant. Raises Unfit if anything else reads it."""
     if _scales_codes(value):
-        raise NotAWeight("the scales of a weight that is already quantized")
+        raise Unfit(LeftAlone.SCALES())
     if any(_looks_up_levels(node) and node.inputs[0] is value for node in value.consumers()):
-        raise NotAWeight("the levels of a weight that is already quantized")
+        raise Unfit(LeftAlone.LEVELS())
     readers = list(_follow(value, shape, list(range(len(shape)))))
     if not readers:
-        raise NotAWeight("unused")
+        raise Unfit(LeftAlone.UNUSED())
     return readers
 
 
 def _scales_codes(value: ir.Value) -> bool:
-    """Whether stored codes are multiplied by the value. Gathered scales look like an embedding."""
+    """Whether the value multiplies stored codes. Gathered scales would pass for an embedding."""
     pending = [value]
     while pending:
         for node, index in pending.pop().uses():
@@ -91,7 +108,7 @@ def holds_codes(value: ir.Value | None) -> bool:
 
 
 def _looks_up_levels(node: ir.Node) -> bool:
-    """Whether stored codes pick their values from a short list."""
+    """Whether the node is a Gather that decodes stored codes by a list of their values."""
     table = tensor_of(node.inputs[0]) if is_op(node, "Gather") else None
     is_list = table is not None and len(table.shape) == 1 and table.size <= _MOST_LEVELS
     return is_list and holds_codes(node.inputs[1])
@@ -103,7 +120,7 @@ def _follow(value: ir.Value, shape: tuple[int, ...], axes: list[int]) -> Iterato
     while pending:
         value, axes = pending.pop()
         if value.is_graph_output():
-            raise NotAWeight("an output of its graph")
+            raise Unfit(LeftAlone.GRAPH_OUTPUT())
         for node, index in value.uses():
             if is_op(node, "Transpose"):
                 perm = attribute(node, "perm", range(len(axes))[::-1])
@@ -116,7 +133,7 @@ def _follow(value: ir.Value, shape: tuple[int, ...], axes: list[int]) -> Iterato
                 yield Reader(node, index, _layout(node, index, shape, axes))
 
 
-def _layout(node: ir.Node, index: int, shape: tuple[int, ...], axes: list[int]) -> Layout:
+def _layout(node: ir.Node, index: int, shape: tuple[int, ...], axes: list[int]) -> WeightLayout:
     rank, groups = len(shape), attribute(node, "group", 1)
     channels: list[int]
     match node.domain, node.op_type, index:
@@ -128,7 +145,7 @@ def _layout(node: ir.Node, index: int, shape: tuple[int, ...], axes: list[int]) 
         case "", "Conv", 1 if rank > 2:
             channels = [0]
         case "", "ConvTranspose", 1 if rank > 2 and groups > 1 and axes == sorted(axes):
-            return Layout((groups, shape[0] // groups, *shape[1:]), (0, 2))
+            return WeightLayout((groups, shape[0] // groups, *shape[1:]), (0, 2))
         case "", "ConvTranspose", 1 if rank > 2:
             channels = [1]
         case "", "Gather", 0 if rank > 0:
@@ -136,39 +153,7 @@ def _layout(node: ir.Node, index: int, shape: tuple[int, ...], axes: list[int]) 
         case "", "LSTM" | "GRU" | "RNN", 1 | 2 if rank == 3:
             channels = [0, 1]
         case "", "QuantizeLinear", 0:
-            raise NotAWeight("already quantized")
+            raise Unfit(LeftAlone.QUANTIZED())
         case _:
-            raise NotAWeight(f"read by {node.op_type}, and not as a layer's weight")
-    return Layout(shape, tuple(sorted(axes[axis] for axis in channels)))
-
-
-def not_learned(values: Array, low: float, high: float, *, looked_up: bool) -> str | None:
-    """Recognize tables that were computed rather than learned, which rounding would break."""
-    flat = values.reshape(-1)
-    # Masks use -1e4 (-9984 in bfloat16) and below, many times over.
-    if (
-        low <= -9984
-        and np.count_nonzero(flat <= low / 2) > max(1, flat.size // 1000)
-        and high < -low / 2
-    ):
-        return "a mask"
-    if all(np.array_equal(part, np.rint(part)) for part in (flat[:4096], flat)):
-        return "a mask or a table of whole numbers"
-    # Near ±1 lie 9% of a sine wave's values, and 1% of a uniform distribution's.
-    peaks = 0.999 < max(-low, high) <= 1 and np.count_nonzero(np.abs(flat) > 0.99) > flat.size / 25
-    if peaks or (looked_up and _columns_are_waves(values)):
-        return "a table of sines and cosines"
-    return None
-
-
-def _columns_are_waves(table: Array) -> bool:
-    """A wave of any height has x[p - 1] + x[p + 1] = 2 cos(frequency) x[p]."""
-    rows = table[2:66].astype(np.float64)  # the first two may be set aside for padding
-    if len(rows) < 12:
-        return False
-    middle, neighbours = rows[1:-1], rows[:-2] + rows[2:]
-    energy = np.maximum(np.square(middle).sum(0), np.finfo(np.float64).tiny)
-    factor = (neighbours * middle).sum(0) / energy
-    misfit = np.square(neighbours - factor * middle).sum(0) / energy
-    # A straight line fits too, with a factor of 2. The limit allows for bfloat16's rounding.
-    return bool(np.all(misfit < 1e-3) and np.any(factor < 1.9))
+            raise Unfit(LeftAlone.OTHER_READER(operator=node.op_type))
+    return WeightLayout(shape, tuple(sorted(axes[axis] for axis in channels)))

@@ -3,19 +3,18 @@
 from jitcore.config.choices import choose
 from jitcore.config.files import read_settings
 from jitcore.config.presets import PRESETS
-from jitcore.config.settings import SWITCHES, Config, layered, needs_samples
+from jitcore.config.settings import SWITCHES, Config, layered, named_formats, needs_samples
 from jitcore.config.targets import TARGETS, Target
-from jitcore.config.weights import WEIGHT_FORMATS
 
 __all__ = [
     "PRESETS",
     "SWITCHES",
     "TARGETS",
-    "WEIGHT_FORMATS",
     "Config",
     "Target",
     "choose",
     "layered",
+    "named_formats",
     "needs_samples",
     "read_settings",
 ]

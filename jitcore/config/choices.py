@@ -1,4 +1,4 @@
-"""Picking a name from a list, forgivingly."""
+"""Matching what a user typed to a list of names."""
 
 import difflib
 from collections.abc import Iterable, Mapping

@@ -12,8 +12,8 @@ from jitcore.config.choices import choose
 from jitcore.config.presets import PRESETS
 from jitcore.config.targets import TARGETS
 from jitcore.config.weights import (
-    SEARCHED_FORMATS,
     check_integer_matmul,
+    check_scale_type,
     check_scaling,
     choose_format,
 )
@@ -33,7 +33,7 @@ ACTIVATIONS = ("dynamic", "static")
 
 # Naming one of these settings asks for compression.
 _LOSSY_REQUESTS = ("weights", "max_error", "activations", "overrides")
-# JSON's null leaves these out.
+# For these, None (JSON's null) means the same as leaving the key out.
 _EMPTY_BY_DEFAULT = ("preset", "exclude", "overrides", "input_shapes", "skip")
 # Stands for a switch that the caller left out, whose default depends on the other settings.
 _UNSET: Any = object()
@@ -299,16 +299,19 @@ def _override(name: str, given: object) -> dict[str, Any]:
         raise InvalidValue(f"The block_size of {name!r} implies blocks. Leave its granularity out.")
     if (format := result["weights"]) != "float":
         check_scaling(format, result.get("granularity"), result.get("block_size"), f" of {name!r}")
-    if "scales" in result and format not in (*SEARCHED_FORMATS, "float"):
-        raise InvalidValue(
-            f"The scales of {name!r} have a choice of type only with "
-            f"{', '.join(SEARCHED_FORMATS)} weights, not {format}. Leave scales out."
-        )
+        if "scales" in result:
+            check_scale_type(format, f" of {name!r}")
     if "activations" in result and (result["weights"] != "int8" or "block_size" in result):
         raise InvalidValue(
             f"The activations of {name!r} need int8 weights with a scale per channel."
         )
     return result
+
+
+def named_formats(config: Config) -> list[str]:
+    """The formats that `weights` and the overrides ask for."""
+    named = (config.weights, *(given["weights"] for given in config.overrides.values()))
+    return [format for format in named if format not in (None, "float")]
 
 
 def needs_samples(config: Config) -> str | None:

@@ -1,66 +1,13 @@
-"""The formats that weights can be stored in, and the settings that go with each."""
+"""The settings that go with each format of weights. They all follow from its row of the table."""
 
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable
 
 from jitcore.config.choices import choose
 from jitcore.errors import InvalidValue
+from jitcore.formats import ALL_FORMATS, Format
 
 DEFAULT_BLOCK_SIZE = 32
-SEARCHED_FORMATS = ("int8", "int4", "int2")
-"""The optimizer has its own search for their scales, which can also give float16 ones."""
-
-
-@dataclass(frozen=True)
-class WeightFormat:
-    """How the optimizer uses a number format."""
-
-    name: str
-    bits: int
-    opset: int | None
-    """The oldest opset whose Cast takes its type. None where its codes are held in plain bytes."""
-    granularity: str | None = "channel"
-    """The default. None for a format that has no scales."""
-    block_size: int = DEFAULT_BLOCK_SIZE
-    only_blocks: bool = False
-    fixed_blocks: bool = False
-    """Whether the block size is part of the format. Such formats have scales of one byte."""
-    integer_matmul: bool = False
-    """Whether onnxruntime has a matrix kernel that multiplies by its codes."""
-
-    def takes(self, scaling: str | int) -> bool:
-        """Whether it can have this granularity, or blocks of this size."""
-        if self.granularity is None:
-            return False
-        if isinstance(scaling, str):
-            return scaling == "block" or not self.only_blocks
-        return scaling == self.block_size or not self.fixed_blocks
-
-
-WEIGHT_FORMATS = {
-    row.name: row
-    for row in (
-        WeightFormat("float16", 16, 0, granularity=None),
-        WeightFormat("bfloat16", 16, 13, granularity=None),
-        WeightFormat("int16", 16, 0),
-        WeightFormat("uint16", 16, 0),
-        WeightFormat("int8", 8, 0, integer_matmul=True),
-        WeightFormat("uint8", 8, 0, integer_matmul=True),
-        WeightFormat("int4", 4, 21, "block", integer_matmul=True),
-        WeightFormat("uint4", 4, 21, "block", integer_matmul=True),
-        WeightFormat("int2", 2, 25, "block", integer_matmul=True),
-        WeightFormat("uint2", 2, 25, "block", integer_matmul=True),
-        WeightFormat("float8_e4m3fn", 8, 19),
-        WeightFormat("float8_e4m3fnuz", 8, 19),
-        WeightFormat("float8_e5m2", 8, 19),
-        WeightFormat("float8_e5m2fnuz", 8, 19),
-        WeightFormat("mxfp8", 8, 19, "block", only_blocks=True, fixed_blocks=True),
-        # ONNX has a float4 type, but onnxruntime can neither cast nor dequantize it.
-        WeightFormat("float4_e2m1fn", 4, None, "block"),
-        WeightFormat("mxfp4", 4, None, "block", only_blocks=True, fixed_blocks=True),
-        WeightFormat("nvfp4", 4, None, "block", 16, only_blocks=True, fixed_blocks=True),
-        WeightFormat("nf4", 4, None, "block", 64, only_blocks=True),
-    )
-}
 
 # What other tools call these formats.
 _NICKNAMES = {
@@ -75,27 +22,62 @@ _NICKNAMES = {
 
 
 def choose_format(what: str, given: object, *also: str) -> str:
-    return choose(what, given, (*WEIGHT_FORMATS, *also), _NICKNAMES)
+    return choose(what, given, (*ALL_FORMATS, *also), _NICKNAMES)
+
+
+def default_granularity(row: Format) -> str | None:
+    if not row.has_scales:
+        return None
+    return "block" if row.bits < 8 or row.block_size else "channel"
+
+
+def has_integer_matmul(row: Format) -> bool:
+    """Whether onnxruntime has a matrix kernel that multiplies by its codes."""
+    return row.codec == "integer" and row.bits <= 8
+
+
+def has_weighted_search(row: Format) -> bool:
+    """Whether its scales can be searched by the importance of inputs, and stored as float16."""
+    return row.codec == "integer" and row.signed and row.bits <= 8
 
 
 def check_scaling(name: str, granularity: str | None, block_size: int | None, of: str = "") -> None:
     """Refuse a granularity or a block size that the format cannot have."""
-    row = WEIGHT_FORMATS[name]
+    row = ALL_FORMATS[name]
     for key, value in {"granularity": granularity, "block_size": block_size}.items():
-        if value is not None and not row.takes(value):
-            size = f" of {row.block_size}" if row.fixed_blocks else ""
-            cause = f"always has blocks{size}" if row.granularity else "has no scales"
-            fit = [other.name for other in WEIGHT_FORMATS.values() if other.takes(value)]
+        if value is not None and not _takes(value, row):
+            size = f" of {row.block_size}" if row.has_byte_scales else ""
+            cause = f"always has blocks{size}" if row.has_scales else "has no scales"
             raise InvalidValue(
                 f"{name} {cause}, so {key}={value!r}{of} does not apply. Leave it out, or choose "
-                f"from: {', '.join(fit)}."
+                f"from: {_formats_that(functools.partial(_takes, value))}."
             )
 
 
+def _takes(scaling: str | int, row: Format) -> bool:
+    """Whether the format can have this granularity, or blocks of this size."""
+    if not row.has_scales:
+        return False
+    if isinstance(scaling, str):
+        return scaling == "block" or row.block_size is None
+    return scaling == row.block_size or not row.has_byte_scales
+
+
 def check_integer_matmul(name: str) -> None:
-    if not WEIGHT_FORMATS[name].integer_matmul:
-        fit = [row.name for row in WEIGHT_FORMATS.values() if row.integer_matmul]
+    if not has_integer_matmul(ALL_FORMATS[name]):
         raise InvalidValue(
             f"There is no integer MatMul for {name} weights. Leave integer_matmul out, or choose "
-            f"from: {', '.join(fit)}."
+            f"from: {_formats_that(has_integer_matmul)}."
         )
+
+
+def check_scale_type(name: str, of: str) -> None:
+    if not has_weighted_search(ALL_FORMATS[name]):
+        raise InvalidValue(
+            f"The scales{of} have a choice of type only with "
+            f"{_formats_that(has_weighted_search)} weights, not {name}. Leave scales out."
+        )
+
+
+def _formats_that(fit: Callable[[Format], bool]) -> str:
+    return ", ".join(name for name, row in ALL_FORMATS.items() if fit(row))

@@ -81,6 +81,13 @@ class Format:
         return np.asarray((values[:-1] + values[1:]) / np.float32(2))
 
     @property
+    def levels(self) -> Array:
+        """The float32 value of each bit pattern, for a format of up to 8 bits."""
+        if self.codebook:
+            return np.array(self.codebook, np.float32)
+        return np.arange(2**self.bits, dtype=np.uint8).view(self.dtype).astype(np.float32)
+
+    @property
     def scale_dtype(self) -> np.dtype[Any]:
         return SCALE_TYPES[self.scaling]
 

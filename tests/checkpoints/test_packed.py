@@ -3,12 +3,10 @@
 import json
 import re
 
-import ml_dtypes
 import numpy as np
 import pytest
 
 import jitcore
-from jitcore.checkpoints.packed import _narrowed_scales
 from tests.checkpoints.builders import compress, llama, rand
 
 ODD = "model.layers.0.mlp.down_proj.weight"
@@ -109,10 +107,13 @@ def test_an_unknown_model_type_is_pointed_out(tmp_path):
     assert "does not know the model type 'alpaca'" in str(compress(tmp_path / "in", tmp_path / "o"))
 
 
-@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
-def test_narrow_scales_clip_nothing(dtype):
-    found = np.geomspace(1e-44, 100, 5000).astype(np.float32)
-    assert (found * 127.0 / _narrowed_scales(found, np.dtype(dtype)).astype(float) < 127.5).all()
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_narrow_scales_clip_nothing(dtype, tmp_path):
+    weight = (np.geomspace(1e-42, 1e4, 5000)[:, None] * np.linspace(-1, 1, 32)).astype(np.float32)
+    llama(tmp_path / "in", sharded=False, extra={ODD: weight}, torch_dtype=dtype)
+    stored = jitcore.load(compress(tmp_path / "in", tmp_path / "out").model / "model.safetensors")
+    assert stored[f"{ODD}_scale"].dtype == dtype
+    assert (weight[:, -1:] / stored[f"{ODD}_scale"].astype(float) < 127.5).all()
 
 
 def test_an_overflow_names_the_type_that_the_model_is_loaded_in(tmp_path):

@@ -10,7 +10,7 @@ import safetensors.numpy
 
 import jitcore
 from jitcore.checkpoints import streaming
-from jitcore.config import WEIGHT_FORMATS
+from jitcore.formats import ALL_FORMATS
 from tests.checkpoints.builders import compress, rand
 
 QUICK = ("int8", "int4", "float16")
@@ -52,7 +52,7 @@ def small_pieces(monkeypatch):
 
 @pytest.mark.parametrize(
     "format",
-    [pytest.param(f, marks=[] if f in QUICK else pytest.mark.slow) for f in WEIGHT_FORMATS],
+    [pytest.param(f, marks=[] if f in QUICK else pytest.mark.slow) for f in ALL_FORMATS],
 )
 def test_every_format(format, tmp_path, small_pieces):
     tensors = awkward_tensors()

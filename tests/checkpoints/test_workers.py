@@ -50,7 +50,7 @@ def test_executors_that_cannot_work(expected, tmp_path):
     stopped = ThreadPoolExecutor()
     stopped.shutdown()
     for executor, message in (
-        (Elsewhere(beacon=tmp_path / "unmounted/work/a.run"), "storage that all workers share"),
+        (Elsewhere(marker=tmp_path / "unmounted/work/a.run"), "storage that all workers share"),
         (Elsewhere(version="0"), "Install 0 there"),
         (stopped, "The executor failed on model-"),
         (4, "concurrent.futures.Executor"),

@@ -6,9 +6,10 @@ import onnx
 import pytest
 
 import jitcore
-from jitcore import Config, runtime
-from jitcore.config import TARGETS, WEIGHT_FORMATS
-from jitcore.formats import FORMATS
+from jitcore import Config
+from jitcore.config import TARGETS
+from jitcore.formats import ALL_FORMATS
+from jitcore.runtime import Runtime
 from tests.compress.test_graphs import LAYERS, as_loaded, compress, layer
 from tests.graphs import relative_error, run
 from tests.optimizer.test_tuning import convnet, error_in_use, perceptron, samples
@@ -38,7 +39,7 @@ LIMITS = {
 }
 
 
-def formats(*quick, slow=WEIGHT_FORMATS):
+def formats(*quick, slow=ALL_FORMATS):
     """By default every format. Each compiles kernels of its own, so few are quick tests."""
     cases = [*quick, *(pytest.param(f, marks=pytest.mark.slow) for f in slow if f not in quick)]
     return pytest.mark.parametrize("format", cases)
@@ -75,15 +76,6 @@ def record_of(result, name="w"):
     return next(tensor for tensor in result.report.tensors if tensor.name == name)
 
 
-def test_every_format_of_the_table_is_a_weight_format():
-    assert set(WEIGHT_FORMATS) == {*FORMATS, "float16", "bfloat16"} == set(LIMITS)
-    for name, row in FORMATS.items():
-        ours = WEIGHT_FORMATS[name]
-        assert (ours.bits, ours.fixed_blocks) == (row.bits, row.scaling != "float32")
-        assert ours.only_blocks == (row.block_size is not None)
-        assert row.block_size in (None, ours.block_size)
-
-
 @formats("float16", "bfloat16", "uint8", "int2", "nvfp4", "float8_e4m3fn")
 def test_the_runtime_decodes_exactly_what_was_rounded(format, tmp_path):
     table = rand(ROWS, COLUMNS)
@@ -94,7 +86,7 @@ def test_the_runtime_decodes_exactly_what_was_rounded(format, tmp_path):
     assert record.format == format
     assert record.error == pytest.approx(relative_error(table, rows), rel=1e-4)
     assert record.error < LIMITS[format]
-    assert result.model.ByteSize() < table.size * (WEIGHT_FORMATS[format].bits + 2.5) / 8 + 3000
+    assert result.model.ByteSize() < table.size * (ALL_FORMATS[format].bits + 2.5) / 8 + 3000
     if format != "int2":  # whose scales the optimizer finds by itself
         alone = jitcore.optimize({"w": table}, config=Config(weights=format)).model["w"]
         np.testing.assert_array_equal(rows, alone)
@@ -119,7 +111,7 @@ def test_no_later_run_rounds_scales_or_levels(format):
     model = tied(rand(ROWS, COLUMNS))
     once = compress(model, weights=format).model
     assert compress(once, weights=format).model == once
-    if WEIGHT_FORMATS[format].granularity:
+    if ALL_FORMATS[format].has_scales:
         twice = compress(once, weights="int8", granularity="tensor", min_elements=0, min_rank=0)
         assert twice.report.precision_preserved
 
@@ -151,9 +143,10 @@ def test_integer_matmul_takes_zero_points_and_two_bits(format, granularity, is_t
 def test_half_precision_models(format, dtype, kind):
     table = rand(ROWS, COLUMNS, dtype=dtype)
     result = compress(lookup(table, kind), weights=format)
-    rows = runtime.Session(result.model.SerializeToString()).run(IDS)["y"]
+    with Runtime().session(result.model.SerializeToString()) as session:
+        rows = session.run(IDS)["y"]
     assert rows.dtype == dtype
-    assert (record_of(result).reason is None) == (WEIGHT_FORMATS[format].bits < 16)
+    assert (record_of(result).reason is None) == (ALL_FORMATS[format].bits < 16)
     assert relative_error(table, rows) < LIMITS[format]
 
 
@@ -212,7 +205,7 @@ def test_samples_help_below_16_bits(model, shape, format):
     config, new = Config(weights=format), samples(100, 1, shape)
     plain = jitcore.optimize(model, config=config, verify=False)
     tuned = jitcore.optimize(model, config=config, data=samples(16, 0, shape))
-    if WEIGHT_FORMATS[format].bits == 16:
+    if ALL_FORMATS[format].bits == 16:
         assert tuned.model == plain.model
     else:
         assert error_in_use(model, tuned, new) < 0.9 * error_in_use(model, plain, new)
@@ -245,7 +238,7 @@ def test_overrides_and_activations_mix_formats():
 
 
 def test_a_format_beyond_the_opset_is_refused_with_those_that_work():
-    listed = "float16, int16, uint16, int8, uint8, float4_e2m1fn, mxfp4, nvfp4, nf4"
+    listed = "float16, int8, uint8, int16, uint16, float4_e2m1fn, mxfp4, nvfp4, nf4"
     with pytest.raises(jitcore.UnsupportedOperation, match=f"opset 21.*would work: {listed}.$"):
         compress(layer("conv", 11)[0], weights="uint4", opset=12)
 
@@ -267,7 +260,7 @@ def test_a_refusal_lists_exactly_the_formats_that_work(settings, cause):
     listed = str(refusal.value).split("would work: ")[1].rstrip(".").split(", ")
     rest = {key: settings[key] for key in ("target", "opset") if key in settings}
     ceiling = settings.get("opset") or TARGETS[settings["target"]].max_opset
-    for format in WEIGHT_FORMATS:
+    for format in ALL_FORMATS:
         if format in listed:
             result = compress(model, weights=format, **rest).model
             assert result.opset_import[0].version <= ceiling

@@ -3,6 +3,7 @@ import onnx_ir as ir
 import pytest
 
 from jitcore.compress import gptq
+from jitcore.compress.gptq import Moments, moments_from
 from jitcore.compress.recording import input_rows
 from jitcore.compress.scheme import Scheme
 from tests.graphs import run
@@ -22,9 +23,14 @@ def correlated(rows, seed):
     return rand(rows, 20, seed=seed) @ rand(20, 150) + rand(rows, 150, seed=seed) / 10
 
 
+def spread(scales, scheme, inputs):
+    """A scale for each weight."""
+    return scales[np.arange(inputs) // (scheme.block_size or inputs)]
+
+
 def textbook(weights, scales, scheme, moments):
     """One input at a time, in float64."""
-    steps = gptq.decoded(np.ones(weights.shape, np.int8), scales, scheme)
+    steps = spread(scales, scheme, len(weights))
     codes, errors = np.zeros(weights.shape), np.zeros(weights.shape)
     for place, row in enumerate(moments.order):
         target = weights[row] + moments.feedback[:place, place] @ errors[:place]
@@ -36,25 +42,28 @@ def textbook(weights, scales, scheme, moments):
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_compensation_follows_the_method_and_helps_on_new_inputs(scheme):
     weights, seen, new = rand(150, 300), correlated(64, 1), correlated(500, 2)
-    moments = gptq.moments_from(seen.T @ seen, len(seen))
-    scales = gptq.find_scales(weights, scheme, moments.importance)
-    codes, nearest = (gptq.round_weights(weights, scales, scheme, m) for m in (moments, None))
+    moments = moments_from(seen.T @ seen, len(seen))
+    scales = gptq.find_scales(weights, scheme, [moments])
+    codes, nearest = (
+        gptq.choose_codes(weights, scales, None, scheme, [m])
+        for m in (moments, Moments.uniform(150))
+    )
     assert np.mean(codes == textbook(weights, scales, scheme, moments)) > 0.995
     assert scheme.limits[0] <= codes.min() < codes.max() <= scheme.limits[1]
     errors = [
-        np.linalg.norm(new @ (gptq.decoded(c, scales, scheme) - weights)) for c in (codes, nearest)
+        np.linalg.norm(new @ (c * spread(scales, scheme, 150) - weights)) for c in (codes, nearest)
     ]
     assert errors[0] < 0.7 * errors[1]
 
 
 def test_scales_follow_the_important_inputs():
     weights, scheme = rand(32, 500), SCHEMES[0]
-    importance = np.float32([1] * 4 + [1e-4] * 28)
+    uneven = Moments(np.float32([1] * 4 + [1e-4] * 28), np.arange(32), None)
     errors = []
-    for weighting in (importance, None):
-        scales = gptq.find_scales(weights, scheme, weighting)
-        codes = gptq.round_weights(weights, scales, scheme, None)
-        errors.append(np.linalg.norm((gptq.decoded(codes, scales, scheme) - weights)[:4]))
+    for moments in ([uneven], [Moments.uniform(32)]):
+        scales = gptq.find_scales(weights, scheme, moments)
+        codes = gptq.choose_codes(weights, scales, None, scheme, moments)
+        errors.append(np.linalg.norm((codes * scales - weights)[:4]))
     assert errors[0] < 0.8 * errors[1]
 
 
@@ -62,12 +71,15 @@ def test_scales_follow_the_important_inputs():
     ("size", "dtype"), [(1, np.float16), (1e-7, np.float32), (1e7, np.float32)]
 )
 def test_scales_are_float16_only_where_that_holds_them(size, dtype):
-    assert gptq.find_scales(rand(64, 8) * np.float32(size), SCHEMES[1], None).dtype == dtype
+    scales = gptq.find_scales(rand(64, 8) * np.float32(size), SCHEMES[1], [Moments.uniform(64)])
+    stored = gptq.scales_to_store(scales, SCHEMES[1])
+    assert stored.dtype == dtype
+    np.testing.assert_array_equal(stored, scales)
 
 
 @pytest.mark.parametrize("products", [np.zeros((4, 4)), np.full((4, 4), np.inf)])
 def test_silent_or_overflowing_inputs_give_no_moments(products):
-    assert gptq.moments_from(products, 10) is None
+    assert moments_from(products, 10) is None
 
 
 def test_a_convolutions_rows_are_what_its_weight_multiplies():
