@@ -35,11 +35,14 @@ class _LayerInput:
         return 4 * self.groups * self.inputs * (self.inputs if self.inputs <= MAX_INPUTS else 1)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Calibration:
     """The file with the moments of each weight's inputs. They are read one layer at a time."""
 
     files: Mapping[str | None, Path]
+
+    def gather(self, model, plans, feeds, progress):
+        self.files = calibrate(Editor(model), plans, feeds, self.files, progress).files
 
     def __bool__(self) -> bool:
         return bool(self.files)

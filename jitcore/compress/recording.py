@@ -19,6 +19,7 @@ Feed = dict[str, Any]
 @contextmanager
 def loaded(editor: Editor) -> Iterator[Session]:
     """A session of the editor's model, from the editor's runtime. Raises RunError."""
+    editor = Editor(editor) if isinstance(editor, ir.Model) else editor
     assert editor.runtime is not None
     if shortage := memory_shortage(editor.model):
         raise NotEnoughMemory(f"not enough memory: {shortage}")
