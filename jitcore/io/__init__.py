@@ -1,1 +1,1 @@
-"""ONNX and safetensors files: lazy reads, atomic writes."""
+"""ONNX and safetensors files: lazy reads, atomic writes, the model hub."""

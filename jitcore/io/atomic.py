@@ -5,7 +5,6 @@ Everything is first written to a hidden folder on the destination's file system,
 
 import os
 import stat
-import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -54,7 +53,7 @@ def check_replaceable(path: Path) -> None:
 
 
 def check_writable(path: Path, *, through_link: bool = True) -> None:
-    """Raise WriteError now, rather than after the work. Only trying tells for certain."""
+    """Raise WriteError before the work, by creating a staging folder: permissions can mislead."""
     with reporting(path):
         check_replaceable(path)
         target = follow_link(path) if through_link else path
@@ -79,27 +78,27 @@ def staging_folder(destination: Path | None, scratch: Path | None = None) -> Ite
     """Yield a private folder from which files can be renamed to `destination`; then remove it.
 
     Without a destination it lies in `scratch`, or else among the system's temporary files.
-    Those that killed runs left beside it are removed first.
+    Staging folders that killed runs left in the same place are removed first.
     """
     with reporting(destination or scratch or Path(tempfile.gettempdir())):
         nearest = nearest_folder(destination) if destination else scratch
         folder = Path(tempfile.mkdtemp(prefix=leftovers.PREFIX, dir=nearest))
-    with leftovers.held(folder):
-        leftovers.sweep(folder)
+    with leftovers.in_use(folder):
+        leftovers.remove_abandoned(folder)
         yield folder
 
 
-def write_chunks(path: Path, chunks: Iterable[bytes | memoryview], *, lasting: bool = True) -> None:
-    """A `lasting` file goes to the disk while it is written, which keeps `publish` short."""
+def write_chunks(path: Path, chunks: Iterable[bytes | memoryview], *, durable: bool = True) -> None:
+    """Write a new file. A `durable` one is synced along the way, which keeps `publish` short."""
     with path.open("xb") as file, Writeback(file.fileno()) as writeback:
         for chunk in chunks:
             written = file.write(chunk)
-            if lasting:
+            if durable:
                 writeback.add(written)
 
 
 def write_all(file: IO[bytes], data: bytes | memoryview) -> None:
-    """An unbuffered file may take less than it is given."""
+    """`file.write`, repeated: an unbuffered file may take less than it is given."""
     rest = memoryview(data)
     while rest:
         rest = rest[file.write(rest) :]
@@ -122,21 +121,4 @@ def sync_folder(folder: Path) -> None:
         try:
             os.fsync(descriptor)
         finally:
-            os.close(descriptor)
-
-
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Keep other jitcore processes from publishing into `folder`, where the system allows that."""
-    descriptor = None
-    try:
-        if sys.platform != "win32":
-            import fcntl
-
-            with suppress(OSError):
-                descriptor = os.open(folder, os.O_RDONLY)
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        if descriptor is not None:
             os.close(descriptor)

@@ -16,7 +16,7 @@ CONFIG, SINGLE, INDEX = "config.json", "model.safetensors", "model.safetensors.i
 SUFFIX, INDEX_SUFFIX = ".safetensors", ".safetensors.index.json"
 PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pickle")
 
-_BULK = (
+_MODEL_OR_DATA_SUFFIXES = (
     *PICKLES,
     *(SUFFIX, ".index.json", ".onnx", ".onnx_data", ".data", ".ort", ".h5", ".keras", ".msgpack"),
     *(".ot", ".gguf", ".tflite", ".pb", ".mlmodel", ".nemo", ".engine", ".tar", ".zip", ".gz"),
@@ -70,7 +70,9 @@ def choose_companions(names: Collection[str]) -> list[str]:
     """The tokenizer, the licence and the like: all but weights, logs and hidden files."""
     paths = [PurePosixPath(name) for name in sorted(names)]
     paths = [path for path in paths if not any(part.startswith(".") for part in path.parts)]
-    other_models = {path.parts[0] for path in paths if path.name.lower().endswith(_BULK)}
+    other_models = {
+        path.parts[0] for path in paths if path.name.lower().endswith(_MODEL_OR_DATA_SUFFIXES)
+    }
     return [
         str(path)
         for path in paths

@@ -23,7 +23,7 @@ class Shard:
     path: Path
     stamp: tuple[int, ...]
     tensors: dict[str, tuple[str, Spec]]
-    """The stored key and the spec, by name."""
+    """By a tensor's name: its key in the file, and its type and shape."""
 
     @property
     def size(self) -> int:
@@ -46,12 +46,11 @@ def is_checkpoint(path: Path) -> bool:
     """Whether `path` is to be read as a checkpoint, and not as ONNX."""
     if os.path.isdir(path) or path.name.endswith((files.SUFFIX, files.INDEX_SUFFIX)):  # noqa: PTH112
         return True
-    file = SourceFile(path)
-    return sniff.is_safetensors(file.read(0, min(file.size, sniff.HEAD_BYTES)).tobytes())
+    return sniff.is_safetensors(SourceFile(path).head())
 
 
 def is_folder(path: Path) -> bool:
-    """An index stands for its folder."""
+    """Whether `path` names a checkpoint's folder, directly or by its index file."""
     return path.is_dir() or path.name.endswith(files.INDEX_SUFFIX)
 
 
@@ -94,7 +93,7 @@ def shard_paths(path: Path) -> list[Path]:
 def _choose_files(
     path: Path, folder: Path, names: list[str]
 ) -> tuple[list[str], str | None, dict[str, str]]:
-    """The files that stand for the model, the index if it is one, and what that lists."""
+    """The weight files or their index; the index's name, if any; and its shard for each tensor."""
     chosen = files.choose_weights(names, str(folder)) if path == folder else [path.name]
     index = chosen[0] if chosen[0].endswith(files.INDEX_SUFFIX) else None
     return chosen, index, files.read_weight_map(folder / index) if index else {}
@@ -128,17 +127,17 @@ def _already_quantized(path: Path) -> UnsupportedOperation:
 
 
 def _check_one_model(shards: list[Shard], listed: dict[str, str], folder: Path) -> None:
-    homes: dict[str, str] = {}
+    shard_of: dict[str, str] = {}
     for shard in shards:
         for name in shard.tensors:
-            if homes.setdefault(name, shard.name) != shard.name:
+            if shard_of.setdefault(name, shard.name) != shard.name:
                 raise InvalidModel(
-                    f"Tensor {name!r} is in both {homes[name]} and {shard.name} of '{folder}'. "
+                    f"Tensor {name!r} is in both {shard_of[name]} and {shard.name} of '{folder}'. "
                     "Download or save the checkpoint again."
                 )
-    for name, home in listed.items():
-        if name not in homes:
+    for name, shard_name in listed.items():
+        if name not in shard_of:
             raise InvalidModel(
-                f"The index of '{folder}' puts tensor {name!r} in {home}, which lacks it. "
+                f"The index of '{folder}' puts tensor {name!r} in {shard_name}, which lacks it. "
                 "Download or save the checkpoint again."
             )

@@ -1,7 +1,9 @@
 """ModelProto to onnx_ir.Model, checking it on the way.
 
-onnx_ir's own reader fails on maps and sparse attributes, drops sparse initializers, only logs
-undefined names, and returns tensors that write into the proto when renamed.
+onnx_ir.serde reads whole graphs only, with no hook for a tensor, a type or an attribute, so the
+walk is repeated here. Its reader fails on maps, sparse attributes and binary strings, drops sparse
+initializers and training info, only logs undefined names, and returns tensors that write into the
+caller's proto when renamed. tests/io/test_serde.py shows each fault, and fails once it is mended.
 """
 
 import copy
@@ -14,7 +16,7 @@ import onnx
 import onnx_ir as ir
 
 from jitcore.errors import InvalidModel
-from jitcore.io import fields, weights
+from jitcore.io import extras, fields, weights
 from jitcore.io.fields import read_properties, read_type, read_value_info, text
 from jitcore.support.garbage import rare_collections
 
@@ -66,9 +68,7 @@ class _Decoder:
             device_configurations=tuple(self._devices.values()),
         )
         if proto.training_info:
-            model.meta[fields.TRAINING_INFO] = [
-                copy.deepcopy(entry) for entry in proto.training_info
-            ]
+            extras.TRAINING_INFO.attach(model, list(map(copy.deepcopy, proto.training_info)))
         return model
 
     def _sorted(self, graph: ir.Graph) -> ir.Graph:
@@ -95,7 +95,7 @@ class _Decoder:
         _annotate(proto.value_info, values, skip=listed)
         outputs = [_output(values, info.name, proto.name) for info in proto.output]
         for info, value in zip(proto.output, outputs, strict=True):
-            # One value has one type, and what may be fed matters more than what comes back.
+            # A value that is both an input and an output keeps the input's declaration.
             declared = value.type, value.shape
             read_value_info(info, value)
             if value in listed and declared[0] is not None:
@@ -108,7 +108,7 @@ class _Decoder:
         for note in proto.quantization_annotation:
             if note.tensor_name in values:
                 names = read_properties(note.quant_parameter_tensor_names)
-                values[note.tensor_name].meta[fields.QUANTIZATION_ANNOTATION] = names
+                extras.QUANTIZATION_ANNOTATION.attach(values[note.tensor_name], names)
         return ir.Graph(
             inputs,
             outputs,
@@ -132,7 +132,7 @@ class _Decoder:
         for sparse in proto.sparse_initializer:
             value = values.get(sparse.values.name) or _define(values, sparse.values.name)
             value.const_value = None
-            value.meta[fields.SPARSE_INITIALIZER] = self._sparse(sparse)
+            extras.SPARSE_INITIALIZER.attach(value, self._sparse(sparse))
             dtype = fields.data_type(sparse.values.data_type)
             found[value] = ir.TensorType(dtype), ir.Shape(sparse.dims, frozen=True)
         return found

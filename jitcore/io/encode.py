@@ -1,4 +1,9 @@
-"""onnx_ir.Model to ModelProto: the inverse of decode.py. The model is never changed."""
+"""onnx_ir.Model to ModelProto: the inverse of decode.py. The model is never changed.
+
+onnx_ir.serde writes types and numbers here, but not graphs. Its writer loads every weight into the
+proto, renames the model's tensors, adds a value_info for each initializer, and drops unnamed
+outputs at the end of a node. tests/io/test_serde.py shows each fault.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -7,7 +12,7 @@ import onnx
 import onnx_ir as ir
 
 from jitcore.errors import InvalidModel
-from jitcore.io import fields, weights
+from jitcore.io import extras, fields, weights
 from jitcore.io.fields import write_properties, write_type, write_value_info
 
 # Fills in the data of a TensorProto that already has its name, type and dims. The flag says that
@@ -15,6 +20,7 @@ from jitcore.io.fields import write_properties, write_type, write_value_info
 TensorWriter = Callable[[onnx.TensorProto, ir.TensorProtocol, bool], None]
 
 _FIRST_IR_WITH_FUNCTION_VALUE_INFO = 10
+_NUMBERS = {ir.AttributeType[name] for name in ("INT", "INTS", "FLOAT", "FLOATS")}
 
 
 def encode_model(model: ir.Model, write_data: TensorWriter) -> onnx.ModelProto:
@@ -26,7 +32,7 @@ def write_inline(proto: onnx.TensorProto, tensor: ir.TensorProtocol, _: bool = F
     if tensor.dtype == ir.DataType.STRING:
         proto.string_data.extend(weights.strings(tensor))
     elif isinstance(tensor, weights.ProtoTensor) and tensor.compact:
-        field = weights.typed_field(tensor.dtype)
+        field = onnx.helper.tensor_dtype_to_field(tensor.dtype)
         getattr(proto, field).MergeFrom(getattr(tensor.proto, field))
     else:
         proto.raw_data = tensor.tobytes()
@@ -54,7 +60,7 @@ class _Encoder:
             self._function(proto.functions.add(), function)
         for device in model.device_configurations:
             proto.configuration.append(ir.serde.serialize_model_configuration(device))
-        proto.training_info.extend(model.meta.get(fields.TRAINING_INFO, ()))
+        proto.training_info.extend(extras.TRAINING_INFO.of(model) or ())
         return proto
 
     def _graph(self, proto: onnx.GraphProto, graph: ir.Graph) -> None:
@@ -81,14 +87,14 @@ class _Encoder:
         produced = self._nodes(proto.node, graph)
         _write_value_infos(proto.value_info, (v for v in produced if v not in listed))
         for value in dict.fromkeys([*inputs, *stored, *produced]):
-            if names := value.meta.get(fields.QUANTIZATION_ANNOTATION):
+            if names := extras.QUANTIZATION_ANNOTATION.of(value):
                 note = proto.quantization_annotation.add(tensor_name=value.name)
                 write_properties(note.quant_parameter_tensor_names, names)
 
     def _initializer(self, graph: onnx.GraphProto, value: ir.Value) -> None:
         if value.const_value is not None:
             self._tensor(graph.initializer.add(), value.const_value, value.name, is_weight=True)
-        elif (sparse := value.meta.get(fields.SPARSE_INITIALIZER)) is not None:
+        elif (sparse := extras.SPARSE_INITIALIZER.of(value)) is not None:
             graph.sparse_initializer.append(sparse)
             graph.sparse_initializer[-1].values.name = value.name or ""
         else:
@@ -147,23 +153,13 @@ class _Encoder:
 
     def _attribute(self, proto: Any, attribute: ir.Attr, is_weight: bool) -> None:
         kinds, value = ir.AttributeType, attribute.value
-        proto.name = attribute.name
-        if attribute.type:
-            proto.type = attribute.type.value
-        if attribute.doc_string:
-            proto.doc_string = attribute.doc_string
+        if attribute.type in _NUMBERS and not attribute.ref_attr_name:
+            ir.serde.serialize_attribute_into(proto, attribute)
+            return
+        _copy_set(proto, attribute, "name", "type", "doc_string", "ref_attr_name")
         if attribute.ref_attr_name:
-            proto.ref_attr_name = attribute.ref_attr_name
             return
         match attribute.type:
-            case kinds.INT:
-                proto.i = value
-            case kinds.INTS:
-                proto.ints.extend(value)
-            case kinds.FLOAT:
-                proto.f = value
-            case kinds.FLOATS:
-                proto.floats.extend(value)
             case kinds.STRING:
                 proto.s = _bytes(value)
             case kinds.STRINGS:
@@ -206,7 +202,7 @@ def _write_opsets(protos: Any, opsets: Mapping[str, int]) -> None:
 
 
 def _copy_set(proto: Any, source: object, *names: str) -> None:
-    """Empty fields stay out, since even they take room."""
+    """Copy the fields that are not empty: an empty one that is set takes room too."""
     for name in names:
         if value := getattr(source, name):
             setattr(proto, name, value)

@@ -1,4 +1,8 @@
-"""Types, text and metadata between protobuf and the IR, including what onnx_ir cannot hold."""
+"""Types, text and metadata between protobuf and the IR, where onnx_ir.serde falls short.
+
+It has no maps, passes on text that is not UTF-8 as bytes that cannot be written, and sorts
+metadata by key.
+"""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -7,11 +11,6 @@ import onnx
 import onnx_ir as ir
 
 from jitcore.errors import InvalidModel
-
-# Keys of `meta`, for the parts of a model that have no other place in the IR.
-SPARSE_INITIALIZER = "jitcore.sparse_initializer"
-TRAINING_INFO = "jitcore.training_info"
-QUANTIZATION_ANNOTATION = "quant_parameter_tensor_names"  # onnx_ir's own key
 
 # Up to this IR version every initializer is listed as an input, and none can be overridden.
 LAST_IR_LISTING_INITIALIZERS = 3
@@ -105,35 +104,11 @@ def write_type(proto: onnx.TypeProto, type_: ir.TypeProtocol, shape: ir.Shape | 
     if isinstance(type_, VerbatimType):
         proto.MergeFromString(type_.serialized)
         return
-    if type_.denotation:
-        proto.denotation = type_.denotation
-    if isinstance(type_, ir.TensorType):
-        tensor = proto.tensor_type
-        if type_.dtype:
-            tensor.elem_type = type_.dtype.value
-        if shape is not None:
-            _write_shape(tensor.shape, shape)
-    elif isinstance(type_, ir.SequenceType):
-        write_type(proto.sequence_type.elem_type, type_.elem_type, shape)
-    elif isinstance(type_, ir.OptionalType):
-        write_type(proto.optional_type.elem_type, type_.elem_type, shape)
-    else:
-        ir.serde.serialize_type_into(proto, type_)
-        if shape is not None and isinstance(type_, ir.SparseTensorType):
-            _write_shape(proto.sparse_tensor_type.shape, shape)
-
-
-def _write_shape(proto: onnx.TensorShapeProto, shape: ir.Shape) -> None:
-    proto.SetInParent()  # a scalar has a shape too
-    add = proto.dim.add
-    for axis, dim in enumerate(shape.dims):
-        written = add()
-        if isinstance(dim, int):
-            written.dim_value = dim
-        elif (name := dim.value) is not None:
-            written.dim_param = name
-        if denotation := shape.get_denotation(axis):
-            written.denotation = denotation
+    ir.serde.serialize_type_into(proto, type_)
+    if shape is not None and not isinstance(type_, ir.OpaqueType):
+        ir.serde.serialize_shape_into(proto, shape)
+    if isinstance(type_, ir.TensorType) and not type_.dtype:
+        proto.tensor_type.ClearField("elem_type")  # the file gave only a shape
 
 
 def read_value_info(proto: onnx.ValueInfoProto, value: ir.Value) -> None:

@@ -9,15 +9,15 @@ import filecmp
 import json
 import os
 import shutil
-import sys
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from jitcore.errors import WriteError
 from jitcore.io import checkpoint_files as files
 from jitcore.io.atomic import reporting, sync_folder, write_atomically
+from jitcore.io.locks import locked
 from jitcore.io.sources import hub_blob_folders
 
 WORK, MANIFEST = ".jitcore-unfinished", ".jitcore.json"
@@ -49,7 +49,7 @@ def _in_moving_order(names: Collection[str]) -> list[str]:
 
 
 class OutputFolder:
-    """The destination, held by this run alone. `work` outlives a run that fails."""
+    """The locked destination. `work` stays after a failed run, so that the next can resume."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.work = path, path / WORK
@@ -57,24 +57,29 @@ class OutputFolder:
     def replaced_files(
         self, names: Collection[str], copies: Mapping[str, Path], consumed: Collection[str]
     ) -> list[str]:
-        """Return the files that must make way for `names`, or refuse if one is not ours.
+        """Return the old files to remove before `names` are written. Raises WriteError.
 
-        Ours are an earlier output's and the `consumed` ones of an input that is being replaced.
-        Others may stay if they equal what they would be `copies` of.
+        Only two kinds may be removed: an earlier output's, and those of an input that is being
+        replaced (`consumed`). Any other file in the way is refused, unless it already equals the
+        file that `copies` would put there.
         """
-        ours = {MANIFEST, *_names(read_record(self.path / MANIFEST), "files"), *consumed}
+        removable = {MANIFEST, *_names(read_record(self.path / MANIFEST), "files"), *consumed}
         # A loader might take any of these for the new weights, or for their config.
-        rivals = [files.SINGLE, files.INDEX, files.CONFIG]
-        present = {name for name in (*names, *rivals, *ours) if os.path.lexists(self.path / name)}
+        entry_points = [files.SINGLE, files.INDEX, files.CONFIG]
+        present = {
+            name
+            for name in (*names, *entry_points, *removable)
+            if os.path.lexists(self.path / name)
+        }
         for name in sorted(present):
             old = self.path / name
             same = name in copies and old.is_file() and filecmp.cmp(old, copies[name], False)
-            if old.is_dir() or not (same or name in ours):
+            if old.is_dir() or not (same or name in removable):
                 raise WriteError(
                     f"Cannot write to '{self.path}': {name} there is not from an earlier output. "
                     "Move it away, or choose another folder."
                 )
-        return list(present & ours)
+        return list(present & removable)
 
     def publish(self, staged: Mapping[str, Path], replaced: Collection[str]) -> None:
         """Move files from `work` into place under their names, and end the run."""
@@ -105,7 +110,7 @@ class OutputFolder:
         shutil.rmtree(self.work, ignore_errors=True)
 
     def roll_back(self) -> None:
-        """Undo as much of `publish` as was done."""
+        """Undo the moves of a `publish` that did not finish."""
         journal = read_record(self.work / _JOURNAL)
         moves = zip(_names(journal, "sources"), _names(journal, "targets"), strict=False)
         for source, target in reversed(list(moves)):
@@ -116,7 +121,7 @@ class OutputFolder:
 
 @contextmanager
 def output_folder(path: Path) -> Iterator[OutputFolder]:
-    """Create and lock the destination. A run that leaves nothing to resume leaves no trace."""
+    """Create and lock the destination. If it stays empty, the new folders are removed again."""
     folder = OutputFolder(path.absolute())
     with reporting(path):
         if "\0" in str(path) or (os.path.lexists(path) and not path.is_dir()):
@@ -125,7 +130,13 @@ def output_folder(path: Path) -> Iterator[OutputFolder]:
             raise WriteError(f"'{path}' is in a Hugging Face cache. Choose a folder outside it.")
         created = [parent for parent in folder.work.parents if not parent.exists()]
         path.mkdir(parents=True, exist_ok=True)
-    with _sole_writer(folder.path):
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(locked(folder.path, wait=False))
+        except BlockingIOError:
+            raise WriteError(
+                f"Another run is writing to '{folder.path}'. Wait for it, or choose another folder."
+            ) from None
         try:
             with reporting(path):
                 folder.roll_back()
@@ -136,29 +147,3 @@ def output_folder(path: Path) -> Iterator[OutputFolder]:
                 if folder.work.exists():
                     for empty in (folder.work, *created):
                         empty.rmdir()
-
-
-@contextmanager
-def _sole_writer(folder: Path) -> Iterator[None]:
-    """Hold a lock that dies with the process, where the system has such locks."""
-    if sys.platform == "win32":
-        yield
-        return
-    import fcntl
-
-    with reporting(folder):
-        descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise WriteError(
-                f"Another run is writing to '{folder}'. Wait for it, or choose another folder."
-            ) from None
-        except OSError:
-            pass
-        yield
-    finally:
-        with suppress(OSError):  # forked workers share the descriptor, so closing is not enough
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
-        os.close(descriptor)

@@ -28,7 +28,7 @@ def is_hub_address(path: str | os.PathLike[str]) -> bool:
 
 
 def refuse_web_address(path: str | os.PathLike[str]) -> None:
-    """Name the form that works, for a link from a browser or a model's name on the hub."""
+    """Refuse a link from a browser, or a bare name on the hub, and give the address that works."""
     text = os.fsdecode(path)
     if os.path.lexists(text):
         return
@@ -56,7 +56,7 @@ def download(address: str, data_files: Callable[[Path], Iterable[str]]) -> Path:
             f"{address} needs huggingface_hub. Install it with: pip install 'jitcore[hub]'"
         ) from None
     try:
-        with busy(f"downloading {address}"), _without_bars():
+        with busy(f"downloading {address}"), _without_progress_bars():
             repository = _Repository(huggingface_hub, "/".join(parts[:2]))
             return _download(repository, "/".join(parts[2:]), address, data_files)
     except JitcoreError:
@@ -70,8 +70,8 @@ def download(address: str, data_files: Callable[[Path], Iterable[str]]) -> Path:
 
 
 @contextmanager
-def _without_bars() -> Iterator[None]:
-    """The library prints nothing unless asked, which HF_HUB_DISABLE_PROGRESS_BARS=0 does."""
+def _without_progress_bars() -> Iterator[None]:
+    """jitcore prints nothing, unless HF_HUB_DISABLE_PROGRESS_BARS=0 asks for the hub's bars."""
     with ExitStack() as stack:
         with suppress(ImportError):
             bars = importlib.import_module("huggingface_hub.utils")
@@ -101,7 +101,7 @@ class _Repository:
         self._commit: str | None = None
 
     def fetch(self, names: Iterable[str]) -> list[Path]:
-        """The first call fetches one file by branch, which the cache notes for use offline."""
+        """The first file is fetched by branch, so that the cache can resolve the branch offline."""
         with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
             return list(pool.map(self._fetch_one, names))
 

@@ -7,36 +7,36 @@ that can be locked is a dead run's. A folder without the marker is never touched
 import os
 import platform
 import shutil
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO
+
+from jitcore.io.locks import lock
 
 PREFIX = ".jitcore-"
-_MARKER = "in-use.v1"  # says which machine holds the lock
-# A network file system may keep another machine's locks from us.
+MARKER = "in-use.v1"  # its content names the machine that holds the lock
+# A network file system may not show another machine's lock, so its folders stay for this long.
 _FOREIGN_SECONDS = 7 * 24 * 3600
 
 
 @contextmanager
-def held(folder: Path) -> Iterator[None]:
+def in_use(folder: Path) -> Iterator[None]:
     """Mark a new folder as in use, and remove it afterwards."""
     with ExitStack() as stack:
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
         with suppress(OSError):  # no locks here, or no room, which the first write will report
             draft = folder / "marker"
             marker = stack.enter_context(draft.open("xb", buffering=0))
-            _lock(marker)
+            lock(marker.fileno())
             marker.write(_machine())
             if _is_locked(draft):  # some file systems grant every lock
-                draft.rename(folder / _MARKER)
+                draft.rename(folder / MARKER)
         stack.callback(_empty, folder)
         yield
 
 
-def sweep(own: Path) -> None:
+def remove_abandoned(own: Path) -> None:
     """Remove the folders beside `own` that dead runs of the same user left."""
     try:
         user = own.stat().st_uid
@@ -52,8 +52,8 @@ def sweep(own: Path) -> None:
 
 
 def _remove_if_dead(folder: Path, age: float) -> None:
-    with (folder / _MARKER).open("r+b") as marker:
-        _lock(marker)
+    with (folder / MARKER).open("r+b") as marker:
+        lock(marker.fileno())
         if marker.read(1024) != _machine() and age < _FOREIGN_SECONDS:
             return
         _empty(folder)
@@ -64,30 +64,21 @@ def _empty(folder: Path) -> None:
     """The marker goes last, so that a removal that is cut short is finished by the next run."""
     with suppress(OSError):
         for path in list(folder.iterdir()):
-            if path.name != _MARKER and not path.is_dir():
+            if path.name != MARKER and not path.is_dir():
                 path.unlink()
 
 
 def _is_locked(path: Path) -> bool:
     with path.open("r+b") as file:
         try:
-            _lock(file)
+            lock(file.fileno())
         except BlockingIOError:
             return True
     return False
 
 
-def _lock(file: IO[bytes]) -> None:
-    """Raises OSError if another has the lock."""
-    if sys.platform == "win32":
-        raise OSError("no locks")
-    import fcntl
-
-    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-
-
 def _machine() -> bytes:
-    """Containers on one machine have their own names, but share its locks and its boot."""
+    """The boot ID, since containers on one machine share its locks but not its host name."""
     with suppress(OSError):
         return Path("/proc/sys/kernel/random/boot_id").read_bytes()
     return platform.node().encode(errors="replace")

@@ -9,7 +9,7 @@ What the IR looks like where onnx_ir has no form of its own:
 - In IR 3, initializers are not in `graph.inputs`; they are listed there again on writing.
 """
 
-from jitcore.io.fields import VerbatimType, read_type, write_type
+from jitcore.io.fields import VerbatimType
 from jitcore.io.reading import copy_model, file_size, from_proto, read_model
 from jitcore.io.writing import StagedModel, serialized_size, stage_model, to_proto
 
@@ -20,9 +20,7 @@ __all__ = [
     "file_size",
     "from_proto",
     "read_model",
-    "read_type",
     "serialized_size",
     "stage_model",
     "to_proto",
-    "write_type",
 ]

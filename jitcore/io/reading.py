@@ -4,7 +4,6 @@ import mmap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
 
 import onnx
 import onnx_ir as ir
@@ -14,20 +13,12 @@ from jitcore.errors import InvalidModel
 from jitcore.io import sniff, wire
 from jitcore.io.decode import decode_model
 from jitcore.io.encode import encode_model, write_inline
+from jitcore.io.extras import ORIGIN, Origin
 from jitcore.io.sources import DataFolder, SourceFile, StrPath, as_path
 from jitcore.io.spill import SPILL
-from jitcore.io.weights import TensorSharer, read_tensor
-
-ORIGIN = "jitcore.origin"
+from jitcore.io.weights import TensorSharer, external_entries, read_tensor
 
 _MAPPED_BYTES = 16 << 20
-
-
-class Origin(NamedTuple):
-    """The files that a model came from, kept in its `meta` so that no output harms them."""
-
-    model_file: Path | None
-    data_files: tuple[SourceFile, ...]
 
 
 def read_model(path: StrPath) -> ir.Model:
@@ -39,30 +30,33 @@ def read_model(path: StrPath) -> ir.Model:
     file = SourceFile(path)
     skeleton = _read_skeleton(file, path)
     folder = DataFolder(path.parent, path)
-    with _naming(f"Cannot use '{path}'."):
+    with _errors_about(f"Cannot use '{path}'."):
         model = decode_model(skeleton, lambda tensor: read_tensor(tensor, file, folder))
-    model.meta[ORIGIN] = Origin(file.path, tuple(folder.files.values()))
+    ORIGIN.attach(model, Origin(file.path, tuple(folder.files.values())))
     return model
 
 
 def from_proto(proto: onnx.ModelProto) -> ir.Model:
     """Return a checked model that reads its weights from `proto`, and never writes to it."""
-    with _naming("Cannot use this ModelProto."):
+    with _errors_about("Cannot use this ModelProto."):
         return decode_model(proto, read_tensor)
 
 
 def copy_model(model: ir.Model) -> ir.Model:
-    """Return a checked copy that shares its weights with `model`, read-only."""
+    """Return a checked copy that shares its weights with `model`, read-only.
+
+    `Model.clone` checks nothing, and its tensors are the original's, which a rename would change.
+    """
     sharer = TensorSharer()
     set_aside: dict[str, ir.TensorProtocol] = {}
 
     def detach(proto: onnx.TensorProto, tensor: ir.TensorProtocol, _: bool) -> None:
-        twin = sharer.share(tensor)
-        if twin.nbytes <= wire.SMALL:
-            write_inline(proto, twin)
+        view = sharer.share(tensor)
+        if view.nbytes <= wire.SMALL:
+            write_inline(proto, view)
             return
         location = f"#{len(set_aside)}"  # onnx's spelling for data that is held in memory
-        set_aside[location] = twin
+        set_aside[location] = view
         proto.data_location = onnx.TensorProto.EXTERNAL
         proto.external_data.add(key="location", value=location)
 
@@ -73,9 +67,9 @@ def copy_model(model: ir.Model) -> ir.Model:
         tensor.name = proto.name
         return tensor
 
-    with _naming("Cannot use this model."):
+    with _errors_about("Cannot use this model."):
         copy = decode_model(encode_model(model, detach), attach)
-    copy.meta[ORIGIN] = model.meta.get(ORIGIN) or Origin(None, tuple(sharer.files))
+    ORIGIN.attach(copy, ORIGIN.of(model) or Origin(None, tuple(sharer.files)))
     if SPILL in model.meta:
         copy.meta[SPILL] = model.meta[SPILL]
     return copy
@@ -90,7 +84,7 @@ def file_size(path: StrPath) -> int:
 def data_files(path: Path) -> list[SourceFile]:
     """Return the external data files that a model file refers to."""
     locations, folder = data_locations(path), DataFolder(path.parent, path)
-    with _naming(f"Cannot use '{path}'."):
+    with _errors_about(f"Cannot use '{path}'."):
         for location in locations:
             folder.open(location)
     return list(folder.files.values())
@@ -99,7 +93,7 @@ def data_files(path: Path) -> list[SourceFile]:
 def data_locations(path: Path) -> list[str]:
     """Return where a model file says that its external data is, which may be missing."""
     return [
-        {entry.key: entry.value for entry in tensor.external_data}.get("location", "")
+        external_entries(tensor).get("location", "")
         for tensor in _tensors(_read_skeleton(SourceFile(path), path))
         if tensor.data_location == onnx.TensorProto.EXTERNAL
     ]
@@ -128,13 +122,13 @@ def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
 
 
 def _read_skeleton(file: SourceFile, path: Path) -> onnx.ModelProto:
-    head = file.read(0, min(file.size, sniff.HEAD_BYTES)).tobytes()
+    head = file.head()
     problem = "not an ONNX model: it has no graph. Check the path, or export the model again."
     skeleton = onnx.ModelProto()
     try:
         if head:
             with mmap.mmap(file.hold(), 0, access=mmap.ACCESS_READ) as data:
-                skeleton.ParseFromString(wire.cut_weights(data, _unmapping(data)))
+                skeleton.ParseFromString(wire.cut_weights(data, _page_releaser(data)))
             if skeleton.HasField("graph"):
                 return skeleton
     except OSError as error:
@@ -155,8 +149,11 @@ def _read_skeleton(file: SourceFile, path: Path) -> onnx.ModelProto:
     raise InvalidModel(f"'{path}' is {sniff.describe(head) or problem}")
 
 
-def _unmapping(data: mmap.mmap) -> Callable[[int], None]:
-    """The system maps the neighbours of each page that is read, and counts them as our memory."""
+def _page_releaser(data: mmap.mmap) -> Callable[[int], None]:
+    """A function that drops the mapped pages now and then, given the position of the reader.
+
+    The system also maps the neighbours of each page that is read, and counts them as our memory.
+    """
     released = 0
 
     def passed(position: int) -> None:
@@ -169,7 +166,7 @@ def _unmapping(data: mmap.mmap) -> Callable[[int], None]:
 
 
 @contextmanager
-def _naming(subject: str) -> Iterator[None]:
+def _errors_about(subject: str) -> Iterator[None]:
     try:
         yield
     except InvalidModel as error:

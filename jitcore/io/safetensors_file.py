@@ -77,7 +77,7 @@ def lay_out(
 ) -> tuple[bytes, dict[str, int]]:
     """Return how a file of these arrays starts, and their offsets in it, in ascending order.
 
-    Types that are not portable go as bytes.
+    A type that older versions of safetensors lack is stored as bytes, with one more axis.
     """
     # Widest first, so that each array is aligned although the format allows no gaps.
     ordered = sorted(arrays.items(), key=lambda item: -item[1].dtype.itemsize)
@@ -121,7 +121,7 @@ class SafetensorsFile:
 
     def __init__(self, path: Path) -> None:
         self._file = file = SourceFile(path)
-        head = file.read(0, min(file.size, sniff.HEAD_BYTES)).tobytes()
+        head = file.head()
         self._start = 8 + int.from_bytes(head[:8], "little")
         try:
             with safetensors.safe_open(path, "numpy"):

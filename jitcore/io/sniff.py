@@ -81,7 +81,7 @@ def _first_member(head: bytes) -> bytes:
 
 
 def _as_text(head: bytes) -> str | None:
-    """What a server says in place of a file is usually the best account of the cause."""
+    """The head as one line, if it is text: often a server's error message, saved as the file."""
     try:
         text = " ".join(codecs.getincrementaldecoder("utf-8-sig")().decode(head).split())
     except UnicodeDecodeError:

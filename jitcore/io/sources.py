@@ -13,6 +13,7 @@ import numpy.typing as npt
 
 from jitcore.cpu.threads import get_num_threads, run_parallel
 from jitcore.errors import InvalidModel, InvalidType, InvalidValue
+from jitcore.io.sniff import HEAD_BYTES
 
 StrPath = str | os.PathLike[str]
 Bytes = npt.NDArray[np.uint8]
@@ -113,6 +114,10 @@ class SourceFile:
         if not unchanged:
             raise InvalidModel(f"'{self.path}' changed while it was in use. Read it again.")
         return data
+
+    def head(self) -> bytes:
+        """The first bytes, from which `sniff` tells the kind of file."""
+        return self.read(0, min(self.size, HEAD_BYTES)).tobytes()
 
     def _keep(self, descriptor: int) -> int:
         self._held = descriptor

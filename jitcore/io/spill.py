@@ -7,23 +7,23 @@ process leaves it behind.
 import tempfile
 import weakref
 from collections import defaultdict
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from concurrent.futures import Future
 from pathlib import Path
 from typing import IO, Self
 
 import onnx_ir as ir
 
 from jitcore.io import atomic, wire
+from jitcore.io.background import MIN_BYTES, in_background
 from jitcore.io.sources import Bytes, read_range
 from jitcore.io.weights import FileTensor, chunks
 
 SPILL = "jitcore.spill"
 """The key under which a model's `meta` holds its Spill. Copies of the model share it."""
 
+_BACKGROUND_BYTES = MIN_BYTES
 # The weights of a small model never touch the disk.
 MEMORY_BYTES = 32 << 20
-_BACKGROUND_BYTES = 1 << 20  # a smaller write is over before a thread has woken
 
 
 class Spill:
@@ -36,19 +36,20 @@ class Spill:
         self._end = 0
         self._pending: Future[None] | None = None
         self._free: dict[int, list[int]] = defaultdict(list)
-        """Offsets by size. A search builds many models, whose tensors have the same sizes."""
+        """Unused offsets by size: the models of a search have tensors of the same sizes."""
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
     def folder(self) -> Path | None:
-        """Where temporary files belong. None is the system's place, which may well be memory."""
+        """Where temporary files belong. None is the system's folder, which may be in RAM."""
         return self.output and atomic.nearest_folder(self.output)
 
     def keep(self, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         """Return the tensor, or an equal one that reads from disk.
 
-        Raises WriteError, for a large tensor only at the next write or read.
+        Raises WriteError. A large tensor is written in the background, so its error comes with the
+        next write or read.
         """
         size = tensor.nbytes
         if size <= wire.SMALL:
@@ -61,16 +62,16 @@ class Spill:
                 return self._write(tensor)
         try:
             return self._write(tensor)
-        except OSError:  # the caller asked for no file, and may have the memory
+        except OSError:  # a run without an output must not fail for want of disk space
             return tensor
 
-    def settle(self) -> None:
+    def wait(self) -> None:
         """Wait for the write that is under way. Once one has failed, this always raises."""
         if self._pending is not None:
             self._pending.result()
 
     def _write(self, tensor: ir.TensorProtocol) -> FileTensor:
-        self.settle()
+        self.wait()
         if self._file is None:
             self._file = tempfile.TemporaryFile(buffering=0, prefix=".jitcore-", dir=self.folder())  # noqa: SIM115
             weakref.finalize(self, self._file.close)
@@ -84,14 +85,11 @@ class Spill:
         stored = FileTensor(tensor.dtype, tuple(tensor.shape.numpy()), extent, 0)
         # Without an output, a failure must be known while the tensor can still stay in memory.
         in_memory = type(tensor) is ir.Tensor  # any other may have to read from this file
-        if self.output is not None and in_memory and tensor.nbytes >= _BACKGROUND_BYTES:
-            # An executor for each write: one whose thread cannot start would keep the task.
-            with suppress(RuntimeError):
-                writer = ThreadPoolExecutor(1, "jitcore-spill")
-                self._pending = writer.submit(_write_at, file, offset, tensor)
-                writer.shutdown(wait=False)
-                return stored
-        _write_at(file, offset, tensor)
+        self._pending = None
+        if self.output is not None and in_memory and tensor.nbytes >= MIN_BYTES:
+            self._pending = in_background(_write_at, file, offset, tensor)
+        if self._pending is None:
+            _write_at(file, offset, tensor)
         return stored
 
 
@@ -112,7 +110,7 @@ class _Extent:
 
     def read(self, offset: int, size: int) -> Bytes:
         with atomic.reporting(self._owner.output or Path(tempfile.gettempdir())):
-            self._owner.settle()
+            self._owner.wait()
             data = read_range(self._descriptor, self._start + offset, size)
             if len(data) < size:
                 raise OSError("a temporary file was cut short")

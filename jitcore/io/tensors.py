@@ -129,7 +129,7 @@ def readers(file: SafetensorsFile) -> dict[str, Callable[[], QuantizedTensor | A
         return {name: functools.partial(file.read, name) for name in file.names}
 
     def read(entry: Any) -> QuantizedTensor | Array:
-        with _naming_damage(file):
+        with _reporting_damage(file):
             return _Assembler(file, dtypes).one(entry)
 
     with _index_of(file) as (entries, dtypes):
@@ -152,7 +152,7 @@ def plain_contents(file: SafetensorsFile) -> dict[str, tuple[str, Spec]] | None:
 
 @contextmanager
 def _index_of(file: SafetensorsFile) -> Iterator[tuple[list[Any], dict[str, Any]]]:
-    with _naming_damage(file):
+    with _reporting_damage(file):
         index = _parse_index(file.metadata[_INDEX_KEY])
         if index["version"] > FORMAT_VERSION:
             raise InvalidModel(
@@ -163,7 +163,7 @@ def _index_of(file: SafetensorsFile) -> Iterator[tuple[list[Any], dict[str, Any]
 
 
 @contextmanager
-def _naming_damage(file: SafetensorsFile) -> Iterator[None]:
+def _reporting_damage(file: SafetensorsFile) -> Iterator[None]:
     try:
         yield
     except _Inconsistent as error:

@@ -1,7 +1,8 @@
 """Tensors whose data stays where it is, in a file or in the caller's objects, until it is used.
 
-Each has a name of its own, since onnx_ir renames a tensor along with its value, and each hands out
-read-only arrays.
+onnx_ir's ExternalTensor maps its file (see `SourceFile.read`), and its LazyTensor either keeps an
+array for good or loads it on every use. These keep one only while someone holds it, and hand it out
+read-only. Each has a name of its own, since onnx_ir renames a tensor along with its value.
 """
 
 import math
@@ -23,11 +24,11 @@ from jitcore.io.sources import DataFolder, Readable, SourceFile
 Array = npt.NDArray[Any]
 
 _CHUNK_BYTES = 4 << 20
-_SPARSE_READ_BYTES = 1 << 20  # below this, one read of everything is quicker than many small ones
+_READ_WHOLE_BYTES = 1 << 20  # below this, one read of everything is quicker than many small ones
 
 
-class _Borrowed(ir.Tensor[Array]):
-    """Base of the tensors that load on demand. An array lives only as long as its users."""
+class _OnDemandTensor(ir.Tensor[Array]):
+    """Loads its array when asked, and keeps only a weak reference to a large one."""
 
     def __init__(self, dtype: ir.DataType, dims: tuple[int, ...]) -> None:
         # An empty stand-in: onnx_ir exports no base class for tensors without an array.
@@ -79,7 +80,7 @@ class _Borrowed(ir.Tensor[Array]):
         return f"{type(self).__name__}<{self.dtype},{self.shape}>(name={self.name!r})"
 
 
-class FileTensor(_Borrowed):
+class FileTensor(_OnDemandTensor):
     """Raw data at an offset in the model's file, in an external one, or in a temporary one."""
 
     def __init__(
@@ -104,7 +105,7 @@ class FileTensor(_Borrowed):
         return self.file.read(self.offset, self.nbytes).tobytes()
 
 
-class ProtoTensor(_Borrowed):
+class ProtoTensor(_OnDemandTensor):
     """The data of a TensorProto, which is only ever read.
 
     `compact` says that the proto's own encoding is to be written back: varints can take less room
@@ -125,7 +126,7 @@ class ProtoTensor(_Borrowed):
         return ir.serde.TensorProtoTensor(self.proto).tobytes()
 
 
-class _SharedTensor(_Borrowed):
+class _SharedTensor(_OnDemandTensor):
     """The data of any other tensor."""
 
     def __init__(self, source: ir.TensorProtocol) -> None:
@@ -172,36 +173,22 @@ def chunks(tensor: ir.TensorProtocol) -> Iterator[bytes | memoryview]:
 def elements_at(tensor: ir.TensorProtocol, indices: range) -> bytes:
     """Return a few elements of the flat tensor, without loading one that is on disk."""
     size = tensor.dtype.bitwidth // 8
-    if isinstance(tensor, FileTensor) and size and tensor.nbytes > _SPARSE_READ_BYTES:
+    if isinstance(tensor, FileTensor) and size and tensor.nbytes > _READ_WHOLE_BYTES:
         return b"".join(tensor.file.read(tensor.offset + i * size, size).data for i in indices)
     return bytes(tensor.numpy().flat[list(indices)].tobytes())  # NumPy 2.0 takes no range
-
-
-def typed_field(dtype: ir.DataType) -> str:
-    """Return the field of TensorProto that holds this type when `raw_data` does not."""
-    fields = {
-        ir.DataType.FLOAT: "float_data",
-        ir.DataType.COMPLEX64: "float_data",
-        ir.DataType.DOUBLE: "double_data",
-        ir.DataType.COMPLEX128: "double_data",
-        ir.DataType.INT64: "int64_data",
-        ir.DataType.UINT32: "uint64_data",
-        ir.DataType.UINT64: "uint64_data",
-    }
-    return fields.get(dtype, "int32_data")
 
 
 def read_tensor(
     proto: onnx.TensorProto, file: SourceFile | None = None, folder: DataFolder | None = None
 ) -> ir.TensorProtocol:
-    """Check a TensorProto and wrap it. `file` is given when the proto is part of its skeleton."""
+    """Check a TensorProto and wrap it. If it is from a skeleton, `file` holds its weights."""
     dtype, dims = data_type(proto.data_type), tuple(proto.dims)
     if dtype == ir.DataType.UNDEFINED or any(dim < 0 for dim in dims):
         raise InvalidModel(
             f"Tensor {proto.name!r} has type {dtype} and shape {list(dims)}; a stored tensor "
             "needs a type and sizes of 0 or more. Export the model again."
         )
-    tensor: ir.StringTensor | _Borrowed
+    tensor: ir.StringTensor | _OnDemandTensor
     if dtype == ir.DataType.STRING:
         _check_amount(proto, len(proto.string_data), math.prod(dims), "strings")
         tensor = ir.StringTensor(tuple(proto.string_data), shape=ir.Shape(dims))
@@ -226,7 +213,7 @@ def read_tensor(
 
 def _typed(proto: onnx.TensorProto, dtype: ir.DataType, dims: tuple[int, ...]) -> ProtoTensor:
     tensor = ProtoTensor(dtype, dims, proto, compact=True)
-    field = typed_field(dtype)
+    field = onnx.helper.tensor_dtype_to_field(dtype)
     if dtype in (ir.DataType.COMPLEX64, ir.DataType.COMPLEX128):
         needed = 2 * tensor.size
     else:
@@ -251,10 +238,14 @@ def _check_amount(proto: onnx.TensorProto, found: int, needed: int, unit: str) -
         )
 
 
+def external_entries(proto: onnx.TensorProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in proto.external_data}
+
+
 def _external(
     proto: onnx.TensorProto, dtype: ir.DataType, dims: tuple[int, ...], folder: DataFolder | None
 ) -> FileTensor:
-    entries = {entry.key: entry.value for entry in proto.external_data}
+    entries = external_entries(proto)
     location = entries.get("location", "")
     if folder is None:
         raise InvalidModel(
@@ -275,17 +266,16 @@ def _external(
     if 0 < length < tensor.nbytes:
         _check_amount(proto, length, tensor.nbytes, "bytes")
     if offset + tensor.nbytes > file.size:
-        head = file.read(0, min(file.size, sniff.HEAD_BYTES)).tobytes()
         raise InvalidModel(
             f"External data {location!r} is too short: it has {file.size:,} bytes, and "
             f"tensor {proto.name!r} ends at byte {offset + tensor.nbytes:,}. "
-            f"It is {sniff.describe(head) or 'cut off. Download or copy it again.'}"
+            f"It is {sniff.describe(file.head()) or 'cut off. Download or copy it again.'}"
         )
     return tensor
 
 
 class TensorSharer:
-    """Gives tensors a twin that shares their data, and through which they cannot be changed."""
+    """Makes read-only views of tensors: the same data, under a name of their own."""
 
     def __init__(self) -> None:
         self._folders: dict[Path, DataFolder] = {}
@@ -295,13 +285,13 @@ class TensorSharer:
         return [file for folder in self._folders.values() for file in folder.files.values()]
 
     def share(self, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-        twin = self._twin(tensor)
-        twin.name, twin.doc_string = tensor.name, tensor.doc_string
-        twin.metadata_props.clear()
-        twin.metadata_props.update(tensor.metadata_props)
-        return twin
+        view = self._view(tensor)
+        view.name, view.doc_string = tensor.name, tensor.doc_string
+        view.metadata_props.clear()
+        view.metadata_props.update(tensor.metadata_props)
+        return view
 
-    def _twin(self, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    def _view(self, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         if isinstance(tensor, FileTensor):
             return FileTensor(tensor.dtype, _dims(tensor), tensor.file, tensor.offset)
         if isinstance(tensor, ProtoTensor):

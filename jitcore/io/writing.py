@@ -14,7 +14,9 @@ from google.protobuf.message import EncodeError
 from jitcore.errors import InvalidModel, WriteError
 from jitcore.io import atomic, wire
 from jitcore.io.encode import encode_model, is_raw, write_inline
-from jitcore.io.reading import ORIGIN, Origin, data_files
+from jitcore.io.extras import ORIGIN, Origin
+from jitcore.io.locks import locked
+from jitcore.io.reading import data_files
 from jitcore.io.sources import StrPath, as_path
 from jitcore.io.spill import scratch_folder
 from jitcore.io.weights import chunks
@@ -122,7 +124,7 @@ class StagedModel:
         self.size = self._write_model(self.path, data_name) + placement.data_size
         if self._data:
             atomic.write_chunks(
-                self._data, placement.data_chunks(), lasting=destination is not None
+                self._data, placement.data_chunks(), durable=destination is not None
             )
 
     def _write_model(self, path: Path, location: str) -> int:
@@ -133,8 +135,8 @@ class StagedModel:
                 f"The model file would take {size:,} bytes, and ONNX allows 2 GB. "
                 "Let large weights go to external data."
             )
-        lasting = self._destination is not None
-        atomic.write_chunks(path, self._placement.model_chunks(pieces), lasting=lasting)
+        durable = self._destination is not None
+        atomic.write_chunks(path, self._placement.model_chunks(pieces), durable=durable)
         return size
 
     def commit(self) -> None:
@@ -146,7 +148,7 @@ class StagedModel:
             return
         with atomic.reporting(destination):
             destination.parent.mkdir(parents=True, exist_ok=True)
-            with atomic.locked(destination.parent):
+            with locked(destination.parent, wait=True):
                 if self._data:
                     self._commit_pair(self._data, destination)
                 else:
@@ -154,7 +156,7 @@ class StagedModel:
         self.path, self._committed = destination, True
 
     def _commit_pair(self, data: Path, destination: Path) -> None:
-        """Two files cannot be renamed at once, and the old model must never meet the new data."""
+        """Two files cannot be renamed at once, and the old model must never read the new data."""
         final = destination.with_name(data.name)
         if not os.path.lexists(final):
             try:
@@ -164,23 +166,24 @@ class StagedModel:
                 if self.path.exists():
                     final.unlink(missing_ok=True)
             return
-        # A bridge, the new model reading its data under another name, stands in meanwhile.
-        bridge, spare = self._folder / "bridge", self._folder / "spare"
-        bridge_data = destination.with_name(f"{self._folder.name.lstrip('.')}.data")
-        self._write_model(bridge, bridge_data.name)
+        # While the data file is replaced, the destination is an interim copy of the new model,
+        # which reads the new data under a temporary name.
+        interim, data_copy = self._folder / "interim", self._folder / "data_copy"
+        interim_data = destination.with_name(f"{self._folder.name.lstrip('.')}.data")
+        self._write_model(interim, interim_data.name)
         try:
-            spare.hardlink_to(data)
+            data_copy.hardlink_to(data)
         except OSError:
-            shutil.copyfile(data, spare)
+            shutil.copyfile(data, data_copy)
         try:
-            atomic.publish(spare, bridge_data)
-            atomic.publish(bridge, destination)
+            atomic.publish(data_copy, interim_data)
+            atomic.publish(interim, destination)
             atomic.publish(data, final)
             atomic.publish(self.path, destination)
         finally:
-            bridge_stands = not bridge.exists() and self.path.exists()
-            if not bridge_stands:
-                bridge_data.unlink(missing_ok=True)
+            interim_is_published = not interim.exists() and self.path.exists()
+            if not interim_is_published:
+                interim_data.unlink(missing_ok=True)
 
 
 @contextmanager
@@ -210,7 +213,7 @@ def stage_model(
             atomic.check_replaceable(target)
             if placement.data_size:
                 # Runtimes look for the data beside the path they are given, so a link is replaced.
-                data_name = _data_name(target, model.meta.get(ORIGIN))
+                data_name = _data_name(target, ORIGIN.of(model))
             else:
                 target = atomic.follow_link(target)
     with atomic.staging_folder(target, scratch or scratch_folder(model)) as folder:
@@ -240,5 +243,5 @@ def _data_name(destination: Path, origin: Origin | None) -> str:
 
 
 def _entry(path: Path) -> Path:
-    """Name a folder's entry in one way only, without following it if it is a link."""
+    """The path with its folders resolved, but not its last part, which may be a link."""
     return path.parent.resolve() / path.name

@@ -45,7 +45,7 @@ def whole(path):
 
 
 def hidden(folder):
-    return [path for path in folder.rglob(".jitcore-*") if (path / leftovers._MARKER).exists()]
+    return [path for path in folder.rglob(".jitcore-*") if (path / leftovers.MARKER).exists()]
 
 
 def signalled(number, step, work):
@@ -194,7 +194,7 @@ def test_only_the_folders_of_dead_runs_are_swept(tmp_path):
 
     (tmp_path / ".jitcore-users").mkdir()
     (foreign := tmp_path / ".jitcore-foreign").mkdir()
-    (foreign / leftovers._MARKER).write_text("another machine")
+    (foreign / leftovers.MARKER).write_text("another machine")
     with staging_folder(tmp_path / "out") as living:
         for _ in range(3):
             assert kit.status_of(kit.forked(killed)) == -signal.SIGKILL

@@ -42,6 +42,20 @@ def test_a_full_disk_keeps_the_old_file(tmp_path, monkeypatch):
     assert names_in(tmp_path) == ["file"]
 
 
+def test_a_failed_background_sync_fails_the_write(tmp_path, monkeypatch):
+    """The system reports the failure once, so neither a later sync nor the last one sees it."""
+    errors = [OSError(errno.EIO, os.strerror(errno.EIO))]
+
+    def fails_once(_):
+        if errors:
+            raise errors.pop()
+
+    monkeypatch.setattr(os, "fdatasync", fails_once, raising=False)
+    with pytest.raises(WriteError, match=os.strerror(errno.EIO)):
+        write_atomically(tmp_path / "file", [bytes(1 << 20)] * 70)
+    assert names_in(tmp_path) == []
+
+
 def test_only_files_are_replaced(tmp_path):
     os.mkfifo(tmp_path / "fifo")
     with pytest.raises(WriteError, match="is a pipe"):

@@ -51,9 +51,12 @@ def other_types():
     tensor.denotation = "IMAGE"
     opaque = onnx.TypeProto()
     opaque.opaque_type.name = "Handle"
+    only_shape = onnx.TypeProto()
+    only_shape.tensor_type.shape.dim.add(dim_value=2)
     types = [
         tensor,
         opaque,
+        only_shape,
         helper.make_tensor_type_proto(FLOAT, []),
         helper.make_tensor_type_proto(FLOAT, None),
         helper.make_sparse_tensor_type_proto(FLOAT, [2, "N"]),
@@ -265,7 +268,7 @@ def test_initializers_of_a_function_body_become_constants():
     np.testing.assert_array_equal(run(to_proto(model)), run(weights_everywhere()))
 
 
-def vandalize(model):
+def change_everything(model):
     bodies = [*model.graphs(), *(function.graph for function in model.functions.values())]
     for graph in bodies:
         tensors = list(graph.initializers.tensors())
@@ -285,7 +288,7 @@ def vandalize(model):
 
 def test_the_callers_proto_never_changes():
     proto = documented()
-    vandalize(from_proto(proto))
+    change_everything(from_proto(proto))
     assert proto == documented()
 
 
@@ -296,7 +299,7 @@ def test_the_callers_model_never_changes_and_its_arrays_are_shared():
     before = to_proto(original)
     copy = copy_model(original)
     assert np.shares_memory(copy.graph.initializers["w"].const_value.numpy(), array)
-    vandalize(copy)
+    change_everything(copy)
     assert to_proto(original) == before
     assert tensor.name == "own name"
     assert array.flags.writeable

@@ -101,7 +101,7 @@ def test_the_data_file_of_another_model_is_not_overwritten(keep, tmp_path):
     for _ in range(2):
         model = read_model(backup)
         model.graph.initializers["w"].const_value = ir.tensor(np.ones((32, 32), np.float32))
-        write(model, path, external_data=True)
+        write(copy_model(model), path, external_data=True)  # a copy knows its origin too
     assert to_proto(read_model(backup)) == linear()
     assert to_proto(read_model(path)) == to_proto(model)
     assert names_in(tmp_path) == ["backup.onnx", "m.onnx", "m.onnx.1.data", "m.onnx.data"]
