@@ -15,7 +15,7 @@ from weakref import WeakValueDictionary
 Dim: TypeAlias = "int | Expr"
 Shape: TypeAlias = tuple[Dim, ...]
 
-# Past this, a polynomial tells us nothing that is worth the time of multiplying it out.
+# A larger polynomial is slow to multiply out, and no rule could use it.
 _MAX_FACTORS = 48
 
 

@@ -33,7 +33,7 @@ from jitcore.runtime import Runtime
 Operand = ir.Value | np.ndarray | np.generic | None
 
 MAX_GROWTH = 1024
-"""The bytes that one fold may add, and only out of what earlier rewrites have saved."""
+"""The most bytes that one fold may add, provided that earlier rewrites have saved as many."""
 
 _SHARED_BYTES = 256
 """Equal new constants up to this size are stored once."""
@@ -101,7 +101,7 @@ class Editor:
         return self.opset >= since
 
     def affords(self, nbytes: int) -> bool:
-        """Whether a rewrite may add this much to the file. If so, it is taken as spent."""
+        """Whether earlier rewrites saved this many bytes. If so, they are deducted."""
         if nbytes > max(self.spare_bytes, 0):
             return False
         self.spare_bytes -= max(nbytes, 0)
@@ -110,7 +110,7 @@ class Editor:
     # Building
 
     def build_before(self, anchor: ir.Node) -> None:
-        """Go on with the same edit at another place."""
+        """Move the anchor, as part of the same edit."""
         self._anchor = anchor
 
     def move_to(self, anchor: ir.Node | None) -> None:
@@ -206,7 +206,7 @@ class Editor:
         return rebuilt
 
     def named_after(self, value: ir.Value, layer: ir.Node) -> ir.Value:
-        """Give the new node that makes `value` the name by which users know `layer`."""
+        """Give the node that makes `value` the name of `layer`, which users may refer to."""
         if (node := value.producer()) is not None:
             node.name, node.doc_string = layer.name, layer.doc_string
             self._named_nodes.add(node)
@@ -215,7 +215,7 @@ class Editor:
     # Changing
 
     def replace(self, node: ir.Node, replacements: Sequence[ir.Value | None]) -> None:
-        """Make the readers of the anchor's outputs read `replacements`, and remove what dies."""
+        """Make the readers of the node's outputs read `replacements`, and remove what is unused."""
         for old, new in zip(node.outputs, replacements, strict=False):
             if new is not None and reader_count(old):
                 self._redirect(old, new)
@@ -246,7 +246,7 @@ class Editor:
         self.discard_unused([old])
 
     def can_bypass(self, old: ir.Value, new: ir.Value) -> bool:
-        """Whether `new` can stand for `old` without an Identity to carry an output's name."""
+        """Whether `new` can replace `old` directly. If not, an Identity keeps the output's name."""
         return not old.is_graph_output() or (
             new.producer() is not None and new.graph is old.graph and not new.is_graph_output()
         )
@@ -274,10 +274,10 @@ class Editor:
     def _remove(self, node: ir.Node) -> list[ir.Value | None]:
         released: list[ir.Value | None] = []
         self.spare_bytes += node_bytes(node)
-        for dying in [node, *(inner for graph in subgraphs_of(node) for inner in walk(graph))]:
-            released += dying.inputs
-            dying.resize_inputs(0)
-            for output in dying.outputs:
+        for removed in [node, *(inner for graph in subgraphs_of(node) for inner in walk(graph))]:
+            released += removed.inputs
+            removed.resize_inputs(0)
+            for output in removed.outputs:
                 self._inference.forget(output)
         home_of(node).remove(node)
         return released

@@ -124,8 +124,8 @@ class Inference:
             facts = [Fact(found.dtype, sizes)]
         else:
             facts = self._by_onnx(call)
-        # Runtimes check an annotation's element type, so that much of it can be believed.
         computable = all(self._facts[value].computable for value in reads(node)) and may_fold(node)
+        # Unlike its shape, an annotation's element type can be trusted: runtimes check it.
         return [
             Fact(fact.dtype or _dtype(value), fact.shape, fact.content, computable)
             for fact, value in zip(facts, node.outputs, strict=True)

@@ -1,4 +1,8 @@
-"""Putting the body of a function or of a decided branch in place of its node."""
+"""Putting the body of a function, or the one branch of an If that can run, in place of its node.
+
+onnx_ir's InlinePass knows nothing of the editor's names and facts, copies a function's weights for
+each call, and has no limit on the size of the result.
+"""
 
 import graphlib
 from collections.abc import Iterable, Mapping
@@ -13,7 +17,7 @@ from jitcore.io.decode import MAX_SUBGRAPH_DEPTH
 
 MAX_INLINED_NODES = 1_000_000
 _ALWAYS_INLINED_NODES = 50_000
-_MAX_EXPANSION = 200  # a model calls each function about once a layer
+_MAX_EXPANSION = 200  # times the stored nodes: a real model calls a function once a layer
 
 
 class _SharedWeights:
@@ -35,7 +39,7 @@ class _SharedWeights:
 
 
 class _Copier:
-    """Copies nodes under fresh names. A value that is not bound is an outer one, and stays."""
+    """Copies nodes under fresh names. `bound` maps values to copies; outer values stay."""
 
     def __init__(
         self, names: Names, arguments: Mapping[str, ir.Attr], weights: _SharedWeights | None = None

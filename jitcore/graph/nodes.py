@@ -35,9 +35,9 @@ def produced_by(value: ir.Value | None, *op_types: str) -> ir.Node | None:
 
 
 def exclusively_from(value: ir.Value | None, *op_types: str) -> ir.Node | None:
-    """Like `produced_by`, if the value has one reader, beside its producer in the same graph.
+    """Like `produced_by`, if the value has only one reader, and that is in the same graph.
 
-    Only then does fusing with the producer remove it, and move no work into a loop's body.
+    Only then does fusing the two remove the producer, and move no work into a loop's body.
     """
     node = produced_by(value, *op_types)
     return node if value is not None and node is not None and only_reader(value) else None
@@ -158,7 +158,7 @@ def node_bytes(node: ir.Node) -> int:
 
 
 def axis_name(dim: int | ir.SymbolicDim) -> str | None:
-    """The name that says which declared axes have the same size."""
+    """A dynamic axis's name, if it has a real one. Axes of one name have the same size."""
     name = "" if isinstance(dim, int) else str(dim.value)
     return None if name.lower() in _PLACEHOLDERS else name
 

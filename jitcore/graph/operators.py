@@ -22,6 +22,8 @@ ARITHMETIC = _names("""
 """)
 """Elementwise over broadcast inputs, with the first input's type."""
 
+COMMUTATIVE = _names("Add And Equal Mul Or Xor")
+
 COMPARISONS = _names("Equal Greater GreaterOrEqual Less LessOrEqual")
 
 REDUCTIONS = _names("""

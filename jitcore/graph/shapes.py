@@ -332,10 +332,10 @@ def _window(call: Call) -> list[Dim]:
         if mode.startswith("SAME"):
             span = source[axis + 2] - 1
         # Runtimes disagree on the last window under ceil_mode, and on unusual auto_pad.
-        disputed = mode.startswith("SAME") and dilation > 1 and not is_conv
-        disputed |= mode == "VALID" and any(pads)
+        is_unclear = mode.startswith("SAME") and dilation > 1 and not is_conv
+        is_unclear |= mode == "VALID" and any(pads)
         ragged = attribute(node, "ceil_mode", 0) and dims.exact_quotient(span, stride) is None
-        if disputed or ragged or (isinstance(span, int) and span < 0):
+        if is_unclear or ragged or (isinstance(span, int) and span < 0):
             result.append(call.unknown(axis + 2))
         elif isinstance(span, int) or stride == 1:
             result.append((span // stride if isinstance(span, int) else span) + 1)

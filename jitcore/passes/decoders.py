@@ -13,7 +13,8 @@ def undoes_compression(
 ) -> bool:
     """Whether computing `nodes` from `leaves`, and storing `nbytes`, would decode a stored weight.
 
-    A small one would fit the room that folding has, and the next run would round it again.
+    Folding may grow the file a little, so a small weight would be decoded, and a later run would
+    round it a second time.
     """
     if all(tensor.size == 1 for tensor in leaves.values()):
         return False
@@ -38,7 +39,7 @@ def _multiplies_codes(node: ir.Node) -> bool:
 
 
 def _scales_sums(node: ir.Node) -> bool:
-    """onnxruntime makes one kernel of these only while its two scales are still apart."""
+    """Whether it scales a MatMulInteger, which onnxruntime fuses only with separate scales."""
     casts = (produced_by(value, "Cast") for value in node.inputs if is_op(node, "Mul"))
     return any(cast and produced_by(cast.inputs[0], "MatMulInteger") for cast in casts)
 

@@ -1,3 +1,5 @@
+import tracemalloc
+
 import pytest
 
 from jitcore.graph import dims
@@ -30,9 +32,16 @@ def test_broadcasting_two_symbols_is_neither_of_them():
         dims.broadcast(2, 3)
 
 
-def test_a_long_chain_of_broadcasts_keeps_no_long_list():
-    size = n
-    for index in range(1000):
-        size, before = dims.broadcast(size, dims.symbol("named", index)), size
-        assert size != before
-        assert len(dims._members(size, "broadcast")) < 100
+def test_a_long_chain_of_broadcasts_takes_linear_memory():
+    def peak(length):
+        sizes = [n]
+        tracemalloc.start()
+        try:
+            for index in range(length):
+                sizes.append(dims.broadcast(sizes[-1], dims.symbol("chain", length, index)))
+            assert len(set(sizes)) == len(sizes)
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(800) < 6 * peak(200)

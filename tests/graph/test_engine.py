@@ -38,6 +38,15 @@ def test_rules_see_only_the_standard_domain_and_can_be_disabled():
     assert g.model.graph.outputs[0].name == "y"
 
 
+@pytest.mark.parametrize("order", [("Abs", "Exp"), ("Exp", "Abs")])
+def test_the_order_of_the_parts_decides_between_two_rules(order):
+    parts, g = {"Abs": RuleSet(), "Exp": RuleSet()}, editor()
+    parts["Abs"].on("Neg")(lambda node, g: g.op("Abs", node.inputs[0]))
+    parts["Exp"].on("Neg")(lambda node, g: g.op("Exp", node.inputs[0]))
+    RuleSet(*(parts[name] for name in order)).apply(g)
+    assert ops(to_proto(g.model)) == ["Neg", order[0]]
+
+
 def test_a_loop_is_detected():
     rules = RuleSet()
 

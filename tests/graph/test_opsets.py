@@ -1,7 +1,14 @@
+import dataclasses
+
 import numpy as np
 import pytest
 
 import jitcore
+from jitcore.config import TARGETS
+from jitcore.findings.graph import OpsetObstacle
+from jitcore.graph.editor import Editor
+from jitcore.graph.opsets import obstacle
+from jitcore.io.models import from_proto
 from tests.graphs import rewrite
 from tests.traps.kit import bn, build, f32, i64, rand
 
@@ -56,6 +63,15 @@ def test_a_form_without_a_successor_is_refused():
     model = old_model(10, "y = Resize(x, s)", {"s": f32([1, 1, 0.6, 2])})
     with pytest.raises(jitcore.UnsupportedOperation, match="Resize means something else"):
         jitcore.optimize(model, config=jitcore.Config(opset=13))
+
+
+def test_the_target_says_where_an_operators_kernels_end():
+    model = from_proto(old_model(18, "y = Erf(x)", {}))
+    assert obstacle(Editor(model), 23) is None
+    editor = Editor(model, dataclasses.replace(TARGETS["cpu"], kernels_end={"Erf": 22}))
+    assert obstacle(editor, 21) is None
+    found = obstacle(editor, 22)
+    assert (found.code, found.values["op_type"]) == (OpsetObstacle.NO_KERNEL, "Erf")
 
 
 def test_an_opset_is_never_lowered():

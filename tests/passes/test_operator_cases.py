@@ -9,15 +9,18 @@ from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
 import jitcore
-from jitcore import runtime
 from jitcore.graph.editor import Editor
 from jitcore.graph.evaluate import is_deterministic
 from jitcore.io.models import from_proto
+from jitcore.runtime import RunError, Runtime
 from tests.graphs import ops
+
+RUNTIME = Runtime(threads=1)
 
 
 def run(model, feed):
-    return runtime.Session(model.SerializeToString(), optimize=False, threads=1).run(feed)
+    with RUNTIME.session(model.SerializeToString(), optimize=False) as session:
+        return session.run(feed)
 
 
 @pytest.fixture(scope="module")
@@ -37,13 +40,13 @@ def cases():
             continue
         for imported in model.opset_import:
             if not imported.domain:
-                imported.version = min(imported.version, runtime.max_opset())
+                imported.version = min(imported.version, RUNTIME.max_opset)
         feed = {
             value.name: np.asarray(x) for value, x in zip(model.graph.input, arrays, strict=True)
         }
         try:
             answers = run(model, feed)
-        except runtime.RunError:
+        except RunError:
             continue
         if all(map(is_deterministic, from_proto(model).graph)):
             runnable.append((case.name, model, feed, answers))

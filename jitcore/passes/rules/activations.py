@@ -8,11 +8,10 @@ import onnx_ir as ir
 from jitcore.graph.editor import Editor
 from jitcore.graph.engine import Replacement, RuleSet
 from jitcore.graph.nodes import attribute, exclusively_from, operand, optional, produced_by
-from jitcore.passes.rules.match import either_order, scalar, scaled, with_number
+from jitcore.passes.rules.match import FUSED_FLOATS, either_order, scalar, scaled, with_number
 
 FUSION = RuleSet()
 
-_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 _MAX_FACTORS = 6
 
 
@@ -39,14 +38,15 @@ def _product(node: ir.Node | None, g: Editor) -> tuple[list[ir.Value], float]:
     return [], 1.0
 
 
-def _multiple(value: ir.Value, g: Editor) -> tuple[list[ir.Value], float]:
+def _factors_of(value: ir.Value, g: Editor) -> tuple[list[ir.Value], float]:
+    """`_product` of the node that makes the value."""
     return _product(exclusively_from(value, "Mul", "Div"), g)
 
 
 def _equals(number: float, wanted: float, x: ir.Value, g: Editor) -> bool:
     """Equal but for the rounding of the constants that `number` was put together from."""
     dtype = g.fact(x).dtype
-    if dtype is None or dtype not in _TYPES:
+    if dtype is None or dtype not in FUSED_FLOATS:
         return False
     return math.isclose(number, wanted, rel_tol=float(np.finfo(dtype.numpy()).eps))
 
@@ -60,7 +60,7 @@ def _gelu(node: ir.Node, g: Editor) -> tuple[ir.Value, str] | None:
         )
         if curve is None:
             continue
-        inner, slope = _multiple(operand(curve, 0), g)
+        inner, slope = _factors_of(operand(curve, 0), g)
         if curve.op_type == "Erf" and inner == [x] and _equals(slope, math.sqrt(0.5), x, g):
             return x, "none"
         if curve.op_type == "Tanh" and _equals(slope, math.sqrt(2 / math.pi), x, g):
@@ -78,7 +78,7 @@ def _is_cubic(factors: list[ir.Value], x: ir.Value, g: Editor) -> bool:
         term, degree = with_number(total, "Add", 1, g), 2
     else:
         term, degree = next((b for a, b in either_order(total) if a is x), None), 3
-    powers, number = _multiple(term, g) if term else ([], 1.0)
+    powers, number = _factors_of(term, g) if term else ([], 1.0)
     is_power = len(powers) == 1 and with_number(powers[0].producer(), "Pow", degree, g) is x
     return (is_power or powers == [x] * degree) and _equals(number, 0.044715, x, g)
 
@@ -94,15 +94,17 @@ def _hard_swish(node: ir.Node, g: Editor) -> ir.Value | None:
         elif (clip := exclusively_from(gate, "Clip")) and _equals(number, 1 / 6, x, g):
             low = attribute(clip, "min", scalar(optional(clip, 1)))
             high = attribute(clip, "max", scalar(optional(clip, 2)))
-            if (low, high) == (0, 6) and with_number(
-                produced_by(clip.inputs[0], "Add"), "Add", 3, g
-            ) is x:
+            shifted = with_number(produced_by(clip.inputs[0], "Add"), "Add", 3, g)
+            if (low, high) == (0, 6) and shifted is x:
                 return x
     return None
 
 
 def ends_activation(node: ir.Node, g: Editor) -> bool:
-    """Such a node keeps its factor: without it neither jitcore nor a runtime could fuse it."""
+    """Whether the node is the last of a Gelu or a HardSwish that is spelled out.
+
+    Other rules must leave its constant factor in place, or the activation could no longer be fused.
+    """
     return _gelu(node, g) is not None or _hard_swish(node, g) is not None
 
 

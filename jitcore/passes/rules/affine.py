@@ -57,7 +57,7 @@ def _layer_of(node: ir.Node, g: Editor, bias: ir.Value | None = None) -> _Layer 
             return _Layer(node, weight, bias, 2, shape[1 - attribute(node, "transB", 0)], 1)
         case "MatMul" if len(shape) == 2:
             return _Layer(node, weight, bias, rank or 1, shape[1], (rank or 1) - 1)
-        case "BatchNormalization" if rank and rank > 1 and _infers(node) and len(shape) == 1:
+        case "BatchNormalization" if rank and rank > 1 and _is_inference(node) and len(shape) == 1:
             # Its parameters may have a narrower type than its input.
             is_as_wide = tensor.dtype == g.fact(node.inputs[0]).dtype
             return _Layer(node, weight, bias, rank, shape[0], 1) if is_as_wide else None
@@ -76,7 +76,7 @@ def _layer_before(value: ir.Value | None, g: Editor) -> _Layer | None:
     return None
 
 
-def _infers(norm: ir.Node) -> bool:
+def _is_inference(norm: ir.Node) -> bool:
     return len(norm.outputs) == 1 and not attribute(norm, "training_mode")
 
 
@@ -92,7 +92,7 @@ def _per_channel(value: ir.Value, layer: _Layer) -> Array | None:
 
 
 def _rounded(exact: Array, like: Array) -> Array | None:
-    """In the layer's type, unless that overflows or loses small values, as float16 may."""
+    """`exact` in the type of `like`, unless that overflows or loses small values."""
     with np.errstate(all="ignore"):
         rounded, limits = exact.astype(like.dtype), np.finfo(like.dtype)
         if not np.isfinite(rounded).all():
@@ -104,7 +104,7 @@ def _rounded(exact: Array, like: Array) -> Array | None:
 
 
 def _product(weights: Array, factors: Array) -> Array | None:
-    """`_rounded` of the exact product. Only one that is all near zero is held in float64."""
+    """`_rounded(weights * factors)`, without a float64 copy unless every product is near zero."""
     rounded, limits = np.empty(weights.shape, weights.dtype), np.finfo(weights.dtype)
     np.multiply(weights, factors, out=rounded, dtype=np.float64, casting="same_kind")
     largest = np.maximum(rounded.max(initial=0), -rounded.min(initial=0))
@@ -138,7 +138,10 @@ def _rebuilt(
     freed: int,
     g: Editor,
 ) -> ir.Value | None:
-    """The layer on `x`, with its weight times `gain` and its bias times `scale` plus `shift`."""
+    """The layer on `x`, with its weight times `gain` and its bias times `scale` plus `shift`.
+
+    `freed` is the bytes that the rewrite removes. None if the file would grow, or a value overflow.
+    """
     node, weight, bias = layer.node, layer.weight, layer.bias
     weights, biases = constant(weight), constant(bias)
     if weights is None or (is_op(node, "MatMul") and bias is None and shift.any()):
@@ -182,7 +185,7 @@ def _absorb(node: ir.Node, layer: _Layer, scale: Array, shift: Array, g: Editor)
 def batch_norm_into_layer(node: ir.Node, g: Editor) -> Replacement:
     """gain * (x - mean) / sqrt(variance + epsilon) + bias is scale * x + shift."""
     layer = _layer_before(node.inputs[0], g)
-    if layer is None or not _infers(node) or layer.channel_axis != 1:
+    if layer is None or not _is_inference(node) or layer.channel_axis != 1:
         return None
     parts = [part.astype(np.float64) for part in map(constant, node.inputs[1:]) if part is not None]
     if [part.shape for part in parts] != [(layer.channels,)] * 4:
@@ -218,7 +221,7 @@ def constant_into_layer(node: ir.Node, g: Editor) -> Replacement:
 
 @FUSION.on("Mul", "Div")
 def factor_into_earlier_layer(node: ir.Node, g: Editor) -> Replacement:
-    """A scalar passes back through changes of shape, as for the queries of an attention."""
+    """A factor after reshapes and transposes, as on an attention's queries, joins the weight."""
     found = scaled(node, g)
     if found is None:
         return None

@@ -3,6 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
+from jitcore.graph.arrays import is_native
 from jitcore.graph.editor import Editor
 from jitcore.graph.engine import Replacement, RuleSet
 from jitcore.graph.nodes import attribute, exclusively_from, operand, optional, produced_by
@@ -14,15 +15,15 @@ FUSION = RuleSet()
 
 @FUSION.on("Cast")
 def cast_chain(node: ir.Node, g: Editor) -> Replacement:
-    """The middle type may go if it holds every value of the first."""
+    """Two Casts are one if the middle type holds every value of the first."""
     first = produced_by(node.inputs[0], "Cast")
     if first is None:
         return None
     types = [g.fact(value).dtype for value in (first.inputs[0], first.outputs[0], node.outputs[0])]
-    plain = [dtype.numpy() for dtype in types if dtype and dtype.numpy().type.__module__ == "numpy"]
-    if len(plain) != 3 or any(dtype.kind not in "biuf" for dtype in plain):
+    native = [dtype.numpy() for dtype in types if dtype and is_native(dtype.numpy())]
+    if len(native) != 3:
         return None
-    source, middle, result = plain
+    source, middle, result = native
     # An integer that has become a float overflows and rounds in other ways.
     turns_float = source.kind in "iu" and middle.kind == "f"
     if not np.can_cast(source, middle) or (turns_float and middle.itemsize <= source.itemsize):
@@ -52,7 +53,7 @@ def scalar_factors(node: ir.Node, g: Editor) -> Replacement:
     inner, dtype = scaled(first, g), g.fact(node.outputs[0]).dtype
     if not outer or not first or not inner or dtype not in (ir.DataType.FLOAT, ir.DataType.DOUBLE):
         return None
-    # Extreme factors are there to overflow or to flush to zero on the way.
+    # An extreme factor may overflow or flush to zero in between, which merging would change.
     if ends_activation(first, g) or not all(1e-6 < abs(f) < 1e6 for f in (inner[1], outer[1])):
         return None
     return g.op("Mul", inner[0], np.array(inner[1] * outer[1], dtype.numpy()))
@@ -66,7 +67,7 @@ def where_not(node: ir.Node, g: Editor) -> Replacement:
     return g.like(node, negation.inputs[0], node.inputs[2], node.inputs[1]).outputs
 
 
-def bounds_of(node: ir.Node) -> tuple[float, float] | None:
+def _bounds_of(node: ir.Node) -> tuple[float, float] | None:
     """The constant limits of a Clip or a Relu."""
     if node.op_type == "Relu":
         return 0, np.inf
@@ -81,14 +82,13 @@ def bounds_of(node: ir.Node) -> tuple[float, float] | None:
 @FUSION.on("Clip", "Relu")
 def clip_chain(node: ir.Node, g: Editor) -> Replacement:
     first, dtype = exclusively_from(node.inputs[0], "Clip", "Relu"), g.fact(node.inputs[0]).dtype
-    inner, outer = first and bounds_of(first), bounds_of(node)
+    inner, outer = first and _bounds_of(first), _bounds_of(node)
     if first is None or not inner or not outer or dtype is None or dtype not in FLOATS:
         return None
     low, high = (float(np.clip(limit, *outer)) for limit in inner)
     if not (np.isfinite(low) and np.isfinite(high)):
-        return (
-            None  # a Clip without a limit turns infinity into the largest float, and Relu does not
-        )
+        # A Clip without a limit turns infinity into the largest float, and Relu does not.
+        return None
     if g.opset < 11:
         return g.op("Clip", first.inputs[0], min=low, max=high)
     return g.op("Clip", first.inputs[0], *(np.array(limit, dtype.numpy()) for limit in (low, high)))

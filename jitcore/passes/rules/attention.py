@@ -1,4 +1,4 @@
-"""Scaled dot-product attention. The first rule builds the operator, and the others widen it."""
+"""Scaled dot-product attention. The first rule builds the operator; the others fuse more in."""
 
 from dataclasses import dataclass, field
 
@@ -30,8 +30,8 @@ from jitcore.passes.rules.match import (
 FUSION = RuleSet()
 
 _LOWEST = np.finfo(np.float32).min
-_DROWNS = -1e18
-"""Adding a score to a number below this leaves it as it is, so that it may as well replace it."""
+_MASKED = -1e18
+"""Below this, fill + score rounds to fill: a Where with such a fill equals an additive mask."""
 _MAX_STEPS = 6
 
 
@@ -67,15 +67,14 @@ def _scores(value: ir.Value, g: Editor, steps: int = _MAX_STEPS) -> _Scores | No
         return _Scores(query, key, a * b)
     if factor := scaled(node, g):
         found = _scores(factor[0], g, steps - 1)
-        is_bare = found is not None and not found.masks
-        return (
-            _Scores(found.query, found.key, found.scale * factor[1]) if found and is_bare else None
-        )
+        if found is None or found.masks:
+            return None
+        return _Scores(found.query, found.key, found.scale * factor[1])
     if node.op_type == "Add":
         candidates = [operand(node, 0), operand(node, 1)]
     elif node.op_type == "Where":
         pairs = ((1, 2), (2, 1))
-        candidates = [operand(node, a) for a, b in pairs if (scalar(node.inputs[b]) or 0) < _DROWNS]
+        candidates = [operand(node, a) for a, b in pairs if (scalar(node.inputs[b]) or 0) < _MASKED]
     else:
         return None
     for inner in candidates:
@@ -91,8 +90,8 @@ def _unscaled(value: ir.Value, g: Editor) -> tuple[ir.Value, float]:
     return scaled(exclusively_from(value, "Mul", "Div"), g) or (value, 1.0)
 
 
-def _mask_suits(node: ir.Node, inner: ir.Value, scores: Shape, g: Editor) -> bool:
-    """A mask must not enlarge the scores. The last axis is the caller's to check."""
+def _mask_fits(node: ir.Node, inner: ir.Value, scores: Shape, g: Editor) -> bool:
+    """Whether broadcasting with the mask leaves the scores' shape, but for the last axis."""
     for value in node.inputs:
         shape = g.fact(value).shape
         if value is not inner and (shape is None or len(shape) > 4):
@@ -142,7 +141,7 @@ def _above_lowest(mask: ir.Value, g: Editor) -> ir.Value:
 @FUSION.on("MatMul")
 def attention(node: ir.Node, g: Editor) -> Replacement:
     softmax, value = _weights_source(node.inputs[0], g), operand(node, 1)
-    # In float16 a mask is too small to drown a score, and the rounding differs.
+    # float16 has no fill below _MASKED, and the operator rounds it differently.
     if softmax is None or g.fact(value).dtype != ir.DataType.FLOAT:
         return None
     found = _scores(operand(softmax, 0), g)
@@ -152,8 +151,8 @@ def attention(node: ir.Node, g: Editor) -> Replacement:
     if any(len(shape) != 4 or shape[:2] != shapes[0][:2] for shape in shapes):
         return None
     if shapes[1][3] == 1 != shapes[2][2]:
-        return None  # a mask spreads the one key's score over all the values
-    if not all(_mask_suits(mask, inner, shapes[0][:3], g) for mask, inner in found.masks):
+        return None  # one key, whose score only the mask broadcasts to the number of values
+    if not all(_mask_fits(mask, inner, shapes[0][:3], g) for mask, inner in found.masks):
         return None
     if not g.offers("Attention", 23):
         return None
@@ -181,7 +180,7 @@ def _unrepeated(value: ir.Value | None, g: Editor) -> ir.Value | None:
 
 
 def _is_basic(node: ir.Node, g: Editor) -> bool:
-    """On separate heads, with no cache and no further output."""
+    """Whether an Attention has 4-D inputs, no cache and one output."""
     return len(node.inputs) <= 4 and len(node.outputs) == 1 and g.fact(node.inputs[0]).rank == 4
 
 
@@ -197,7 +196,7 @@ def grouped_heads(node: ir.Node, g: Editor) -> Replacement:
 
 @FUSION.on("Attention")
 def key_value_cache(node: ir.Node, g: Editor) -> Replacement:
-    """The cache also moves where a causal mask or a window begins, so those stay as they are."""
+    """Concat(past, new) becomes the cache inputs. Not with is_causal or a window: they shift."""
     joins = [join for value in node.inputs[1:3] if (join := produced_by(value, "Concat"))]
     if len(set(joins)) != 2 or not _is_basic(node, g) or node.attributes.keys() - {"scale"}:
         return None
@@ -218,7 +217,7 @@ def key_value_cache(node: ir.Node, g: Editor) -> Replacement:
 
 @FUSION.on("Reshape")
 def merged_heads(node: ir.Node, g: Editor) -> Replacement:
-    """The operator splits and merges heads by itself."""
+    """Attention also takes 3-D inputs, so the reshapes into heads and back are fused."""
     swap = exclusively_from(node.inputs[0], "Transpose")
     core = swap and exclusively_from(swap.inputs[0], "Attention")
     if not swap or not core or permutation(swap, g) != SWAP_HEADS or len(core.outputs) > 3:

@@ -20,12 +20,12 @@ from jitcore.graph.nodes import (
     subgraphs_of,
     tensor_of,
 )
+from jitcore.graph.operators import COMMUTATIVE
 from jitcore.io.weights import elements_at
 
 DEAD_CODE = RuleSet()
 
 _FINGERPRINT_ELEMENTS = 32
-_COMMUTATIVE = ("Add", "And", "Equal", "Mul", "Or", "Xor")
 _PLAIN_ATTRIBUTES = ("INT", "INTS", "FLOAT", "FLOATS", "STRING", "STRINGS")
 
 _Weight = tuple[ir.Value, ir.TensorProtocol]
@@ -39,16 +39,16 @@ def equal_constants(g: Editor) -> int:
         if tensor.nbytes > MAX_GROWTH or not reader_count(value):
             continue
         key = (tensor.dtype, tensor.shape.numpy(), bytes(tensor.tobytes()))
-        twin = first.get((g.model.graph, key)) or first.setdefault((value.graph, key), value)
-        if twin is not value and (twin.is_initializer() or twin.graph is value.graph):
-            g.substitute(value, twin)
+        earlier = first.get((g.model.graph, key)) or first.setdefault((value.graph, key), value)
+        if earlier is not value and (earlier.is_initializer() or earlier.graph is value.graph):
+            g.substitute(value, earlier)
             merged += 1
     return merged
 
 
 @DEAD_CODE.sweep
 def equal_weights(g: Editor) -> int:
-    """Exporters store a tied table twice, and often once transposed."""
+    """Exporters store a tied embedding twice, often once transposed for the output layer."""
     alike: dict[Hashable, list[_Weight]] = defaultdict(list)
     for value, tensor in _stored(g):
         # A runtime fuses DequantizeLinear with a layer only if the codes are that layer's alone.
@@ -101,13 +101,13 @@ def _merge(weights: list[_Weight], g: Editor) -> int:
         array = tensor.numpy()
         key, flipped = _digest(array), False
         if key not in first and array.ndim == 2 and not _feeds(value, "Gather"):
-            turned = _digest(array.T)
-            key, flipped = (turned, True) if turned in first else (key, False)
+            transposed_key = _digest(array.T)
+            key, flipped = (transposed_key, True) if transposed_key in first else (key, False)
         if first.setdefault(key, value) is value:
             continue
-        twin = first[key] = _visible_from(value, first[key], g)
+        earlier = first[key] = _visible_from(value, first[key], g)
         g.move_to(next(iter(home_of(value))))
-        g.substitute(value, g.op("Transpose", twin, perm=[1, 0]) if flipped else twin)
+        g.substitute(value, g.op("Transpose", earlier, perm=[1, 0]) if flipped else earlier)
         merged += 1
     g.move_to(None)
     return merged
@@ -153,32 +153,32 @@ def _merge_nodes(graph: ir.Graph, seen: dict[Hashable, ir.Node], g: Editor) -> i
             merged += _merge_nodes(inner, seen, g)
         if node.graph is None or (key := _key(node, g)) is None:
             continue
-        twin = seen.get(key)
-        if twin is None or twin.graph is None:
+        earlier = seen.get(key)
+        if earlier is None or earlier.graph is None:
             seen[key] = node
             own.append(key)
-        elif _can_go(node, twin, g):
+        elif _can_merge(node, earlier, g):
             g.move_to(node)
-            g.replace(node, twin.outputs)
+            g.replace(node, earlier.outputs)
             merged += 1
     for key in own:
         seen.pop(key, None)
     return merged
 
 
-def _can_go(node: ir.Node, twin: ir.Node, g: Editor) -> bool:
-    """An output's name may need an Identity to carry it, and only tensors are sure to have one."""
+def _can_merge(node: ir.Node, earlier: ir.Node, g: Editor) -> bool:
+    """Merging a graph output needs an Identity to keep its name, which may take only tensors."""
     if is_op(node, "Identity"):
-        return False  # it would come back
+        return False  # the editor would insert it again
     return all(
         g.can_bypass(old, new) or (g.opset > 0 and g.fact(old).dtype is not None)
-        for old, new in zip(node.outputs, twin.outputs, strict=False)
+        for old, new in zip(node.outputs, earlier.outputs, strict=False)
     )
 
 
 def _key(node: ir.Node, g: Editor) -> Hashable:
     """Equal only for nodes with equal results. None for a node that must stay."""
-    # Each layer of a quantized model needs its own pair to be run as integers.
+    # A runtime runs a quantized layer on integers only if it has its own QDQ pair.
     if is_op(node, "Constant", "QuantizeLinear", "DequantizeLinear") or not is_deterministic(node):
         return None
     if not any(map(reader_count, node.outputs)):
@@ -194,6 +194,6 @@ def _key(node: ir.Node, g: Editor) -> Hashable:
             attributes.append((name, repr((held.value.dtype, held.value.numpy().tolist()))))
         else:
             return None
-    inputs = frozenset(node.inputs) if is_op(node, *_COMMUTATIVE) else node.inputs
+    inputs = frozenset(node.inputs) if is_op(node, *COMMUTATIVE) else node.inputs
     used = tuple(bool(output.name) for output in node.outputs)
     return node.op_identifier(), inputs, tuple(attributes), used

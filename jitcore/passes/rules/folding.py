@@ -37,7 +37,7 @@ def decided_branch(node: ir.Node, g: Editor) -> Replacement:
 
 @FOLDING.on()
 def known_elements(node: ir.Node, g: Editor) -> Replacement:
-    """The fixed axes of a shape, and what follows from them, although the tensor varies."""
+    """Shape arithmetic on an input's fixed axes is constant, although the input is not."""
     fact = g.fact(node.outputs[0])
     if fact.computable or fact.integers is None or fact.dtype is None:
         return None
@@ -46,11 +46,11 @@ def known_elements(node: ir.Node, g: Editor) -> Replacement:
 
 @FOLDING.on()
 def constant_inputs(node: ir.Node, g: Editor) -> Replacement:
-    """A node is folded with the nodes before it that were too large to store by themselves."""
+    """Fold a node, with the constant nodes before it whose results were too large to keep."""
     if is_op(node, "Constant", "Identity") or not g.fact(node.outputs[0]).computable:
         return None
     if not g.opset and any(output.is_graph_output() for output in node.outputs):
-        return None  # only a standard operator could hand the constant out
+        return None  # a constant output needs a Constant node, and so the standard domain
     nodes, leaves = _sources(node)
     if len(nodes) > _MAX_NODES or undoes_compression(nodes, leaves, _predicted_bytes(node, g)):
         return None
@@ -100,13 +100,13 @@ def _bytes_freed(nodes: list[ir.Node], leaves: dict[ir.Value, ir.TensorProtocol]
     for value, tensor in leaves.items():
         if released[value] == reader_count(value):
             freed += tensor.nbytes
-        elif value in root.inputs and tensor.nbytes > MAX_GROWTH and _is_shared_out(value, g):
+        elif value in root.inputs and tensor.nbytes > MAX_GROWTH and _is_partitioned(value, g):
             freed += _predicted_bytes(root, g)
     return freed
 
 
-def _is_shared_out(value: ir.Value, g: Editor) -> bool:
-    """Whether all readers fold, into no more than the value: slices of one weight, for example."""
+def _is_partitioned(value: ir.Value, g: Editor) -> bool:
+    """Whether all its readers fold into no more bytes than it has, as a weight's slices do."""
     if value.is_graph_output() or reader_count(value) > _MAX_NODES:
         return False
     facts = [g.fact(output) for reader in value.consumers() for output in reader.outputs]
@@ -122,7 +122,7 @@ def _predicted_bytes(node: ir.Node, g: Editor) -> int:
 def _compute(
     nodes: list[ir.Node], leaves: dict[ir.Value, ir.TensorProtocol], scratch: int, g: Editor
 ) -> list[Array | None] | None:
-    """A value is in memory from its first reader to its last."""
+    """Evaluate the nodes in order, keeping each value only until its last reader."""
     known: dict[ir.Value, Array] = {}
     last_reader = {value: node for node in nodes for value in reads(node)}
     for node in nodes:

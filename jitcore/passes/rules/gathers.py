@@ -26,7 +26,7 @@ def gather_of_transposed(node: ir.Node, g: Editor) -> Replacement:
 
 @FUSION.on("Gather")
 def gather_of_unflattened(node: ir.Node, g: Editor) -> Replacement:
-    """Row i of a last axis that was reshaped to [count, size] is a run of that axis."""
+    """Row i of a last axis that was reshaped to [count, size] is a Slice of that axis."""
     reshape, index = produced_by(node.inputs[0], "Reshape"), g.fact(node.inputs[1])
     if reshape is None or index.rank != 0 or not index.integers:
         return None

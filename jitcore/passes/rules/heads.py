@@ -27,7 +27,7 @@ def unsplit(value: ir.Value | None, g: Editor) -> tuple[ir.Value, int] | None:
 def size_of(value: ir.Value, axis: int, g: Editor, steps: int = _MAX_STEPS) -> ir.Value:
     """Build one of the value's dimensions as a vector.
 
-    It is read from as far upstream as it can be, so that no Shape keeps the value itself alive.
+    It is read from as far upstream as it can be, so that a later fusion can remove the value.
     """
     shape = g.fact(value).shape or ()
     size: Dim = shape[axis]

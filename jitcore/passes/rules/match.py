@@ -1,4 +1,4 @@
-"""What rules ask about operands. A match is exact: a constant that is merely close is another."""
+"""Helpers that rules match operands with. A constant must be exact: a close one is no match."""
 
 from collections.abc import Iterator, Sequence
 
@@ -8,15 +8,23 @@ import onnx_ir as ir
 from jitcore.graph.arrays import END_OF_AXIS, slice_bounds
 from jitcore.graph.editor import Editor
 from jitcore.graph.nodes import attribute, is_op, operand, optional, produced_by, tensor_of
+from jitcore.graph.operators import COMMUTATIVE
 
 FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE)
 """The float types that runtimes compute in, and that rules therefore rewrite."""
+FUSED_FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
+"""The types for which fused operators are built: some work in float32, and would round float64."""
 
 
 def either_order(node: ir.Node) -> Iterator[tuple[ir.Value, ir.Value]]:
-    """The two operands of a commutative node, both ways round."""
+    """The two operands of a node, both ways round."""
     yield operand(node, 0), operand(node, 1)
     yield operand(node, 1), operand(node, 0)
+
+
+def commuted(node: ir.Node) -> list[tuple[ir.Value, ir.Value]]:
+    """The two operands of a node, and the other way round too if the operator commutes."""
+    return list(either_order(node))[: 2 if node.op_type in COMMUTATIVE else 1]
 
 
 def scalar(value: ir.Value | None) -> float | None:
@@ -56,7 +64,7 @@ def fits(small: ir.Value, large: ir.Value, g: Editor) -> bool:
     a, b = g.fact(small).shape, g.fact(large).shape
     if a is None or b is None:
         return a == ()
-    # Where both can be broadcast, a fixed size above 1 in `large` is the result's too.
+    # The model is taken to run, so opposite a fixed size above 1 there is that size, or 1.
     pairs = zip(a[::-1], b[::-1], strict=False)
     return len(a) <= len(b) and all(
         m in (1, n) or (isinstance(n, int) and n != 1) for m, n in pairs
@@ -67,15 +75,14 @@ def with_number(node: ir.Node | None, op_type: str, wanted: float, g: Editor) ->
     """x, if the node is `x op wanted`; for Add and Mul, in either order."""
     if node is None or not is_op(node, op_type):
         return None
-    orders = list(either_order(node))[: 2 if op_type in ("Add", "Mul") else 1]
-    return next((x for x, number in orders if is_number(number, wanted, x, g)), None)
+    return next((x for x, number in commuted(node) if is_number(number, wanted, x, g)), None)
 
 
 def scaled(node: ir.Node | None, g: Editor) -> tuple[ir.Value, float] | None:
     """(x, factor), if the node multiplies or divides a float x by a finite, non-zero number."""
     if node is None or not is_op(node, "Mul", "Div"):
         return None
-    for x, other in list(either_order(node))[: 2 if node.op_type == "Mul" else 1]:
+    for x, other in commuted(node):
         number = scalar_beside(other, x, g)
         if number and np.isfinite(number) and g.fact(other).dtype in FLOATS:
             return x, number if node.op_type == "Mul" else 1 / number

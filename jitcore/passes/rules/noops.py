@@ -9,7 +9,7 @@ from jitcore.graph.engine import Replacement, RuleSet
 from jitcore.graph.evaluate import is_deterministic
 from jitcore.graph.nodes import attribute, constant, operand, produced_by, reader_count
 from jitcore.graph.operators import UNARY
-from jitcore.passes.rules.match import FLOATS, cuts_of, either_order, fits, integers, is_filled_with
+from jitcore.passes.rules.match import FLOATS, commuted, cuts_of, fits, integers, is_filled_with
 
 DEAD_CODE = RuleSet()
 
@@ -24,7 +24,7 @@ _NEUTRAL = {
     "Xor": False,
 }
 _MAX_LOOKAHEAD = 16
-_KEEP_ZEROS = UNARY | {"Cast", "Concat", "Div", "Gather", "Mul", "Reshape", "Slice", "Transpose"}
+_PASS_ON_ZEROS = UNARY | {"Cast", "Concat", "Div", "Gather", "Mul", "Reshape", "Slice", "Transpose"}
 
 
 @DEAD_CODE.on("Identity")
@@ -48,8 +48,7 @@ def cast_to_own_type(node: ir.Node, g: Editor) -> Replacement:
 
 @DEAD_CODE.on(*_NEUTRAL)
 def neutral_operand(node: ir.Node, g: Editor) -> Replacement:
-    commutes = node.op_type not in ("Sub", "Div", "Pow")
-    for x, other in list(either_order(node))[: 1 + commutes]:
+    for x, other in commuted(node):
         if not is_filled_with(other, _NEUTRAL[node.op_type]) or not fits(other, x, g):
             continue
         adds_zero = node.op_type in ("Add", "Sub") and g.fact(other).dtype in FLOATS
@@ -59,7 +58,7 @@ def neutral_operand(node: ir.Node, g: Editor) -> Replacement:
 
 
 def _sign_of_zero_matters(value: ir.Value) -> bool:
-    """-0 + 0 is +0, and dividing by the one is not dividing by the other."""
+    """Adding 0 turns -0 into +0, which shows if the result is divided by or read as bits."""
     pending = [value]
     for _ in range(_MAX_LOOKAHEAD):
         if not pending:
@@ -71,7 +70,7 @@ def _sign_of_zero_matters(value: ir.Value) -> bool:
                 exponent = constant(reader.inputs[1])
                 if exponent is None or np.any(exponent < 0):
                     return True
-            if reader.op_type in _KEEP_ZEROS:
+            if reader.op_type in _PASS_ON_ZEROS:
                 pending += reader.outputs
     return False
 

@@ -14,6 +14,7 @@ from jitcore.graph.nodes import (
     reader_count,
 )
 from jitcore.passes.rules.match import (
+    FUSED_FLOATS,
     either_order,
     integers,
     is_filled_with,
@@ -22,9 +23,6 @@ from jitcore.passes.rules.match import (
 )
 
 FUSION = RuleSet()
-
-# Both operators keep their statistics in float32, which would cost float64 its precision.
-_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 
 
 def _mean_of_last_axes(value: ir.Value, g: Editor) -> tuple[ir.Value, int] | None:
@@ -54,6 +52,7 @@ def _root_mean_square(value: ir.Value, x: ir.Value, g: Editor) -> tuple[int, flo
 
 
 def _centred(value: ir.Value, g: Editor) -> tuple[ir.Value, int] | None:
+    """(x, count of axes), if the value is x - mean(x)."""
     difference = produced_by(value, "Sub")
     mean = difference and _mean_of_last_axes(operand(difference, 1), g)
     return mean if difference and mean and mean[0] is difference.inputs[0] else None
@@ -61,10 +60,10 @@ def _centred(value: ir.Value, g: Editor) -> tuple[ir.Value, int] | None:
 
 @FUSION.on("Div")
 def normalization(node: ir.Node, g: Editor) -> Replacement:
-    """Built with a gain of 1. The rules below then take in the real gain and the bias."""
+    """x / sqrt(mean(x²) + epsilon), with a gain of 1. The next rules fuse the gain and bias."""
     x = operand(node, 0)
     found, fact = _root_mean_square(operand(node, 1), x, g), g.fact(x)
-    if found is None or fact.shape is None or fact.dtype is None or fact.dtype not in _TYPES:
+    if found is None or fact.shape is None or fact.dtype is None or fact.dtype not in FUSED_FLOATS:
         return None
     count, epsilon = found
     sizes = [size for size in fact.shape[-count:] if isinstance(size, int) and size > 0]

@@ -37,9 +37,9 @@ def pad_into_window(node: ir.Node, g: Editor) -> Replacement:
     pads = [a + b for a, b in zip(amounts[2:rank] + amounts[rank + 2 :], own, strict=True)]
     changes = {"pads": pads, "auto_pad": None}
     if node.op_type == "Conv":
-        return (
-            g.like(node, pad.inputs[0], *node.inputs[1:], **changes).outputs if fill == 0 else None
-        )
+        if fill != 0:
+            return None
+        return g.like(node, pad.inputs[0], *node.inputs[1:], **changes).outputs
     # Every window of a pool must hold an element of the input.
     reaches = all(
         a < size for a, size in zip(pads, 2 * list(attribute(node, "kernel_shape")), strict=True)
@@ -52,5 +52,5 @@ def pad_into_window(node: ir.Node, g: Editor) -> Replacement:
         if fill != 0 or not counts_pads:
             return None
         return g.like(node, pad.inputs[0], **changes, count_include_pad=1).outputs
-    never_wins = fill == -np.inf or (fill == 0 and produced_by(pad.inputs[0], "Relu"))
-    return g.like(node, pad.inputs[0], **changes).outputs if never_wins else None
+    fill_is_never_max = fill == -np.inf or (fill == 0 and produced_by(pad.inputs[0], "Relu"))
+    return g.like(node, pad.inputs[0], **changes).outputs if fill_is_never_max else None

@@ -1,4 +1,4 @@
-"""Matrix products that take in their bias and their Transposes."""
+"""Fusing a bias or a Transpose into a matrix product."""
 
 import math
 
@@ -22,7 +22,7 @@ LAYOUT = RuleSet()
 
 
 def _is_plain_product(node: ir.Node, g: Editor) -> bool:
-    """Of two float matrices. A runtime finds a quantized layer by its operator, so that stays."""
+    """Whether it multiplies two float matrices. Runtimes fuse QDQ by operator, so those stay."""
     facts = [g.fact(value) for value in node.inputs[:2]]
     is_quantized = any(produced_by(value, "DequantizeLinear") for value in node.inputs[:2])
     return not is_quantized and all(fact.rank == 2 and fact.dtype in FLOATS for fact in facts)
@@ -56,7 +56,7 @@ def transpose_into_gemm(node: ir.Node, g: Editor) -> Replacement:
 
 @LAYOUT.on("Gemm", "MatMul")
 def transpose_into_weight(node: ir.Node, g: Editor) -> Replacement:
-    """Features that are reordered and flattened may stay as they are, if the weight's rows move."""
+    """Flatten(Transpose(x)) @ w is Flatten(x) @ w with the rows of w reordered."""
     flatten = exclusively_from(node.inputs[0], "Flatten", "Reshape")
     transpose = flatten and exclusively_from(flatten.inputs[0], "Transpose")
     if (
@@ -70,10 +70,8 @@ def transpose_into_weight(node: ir.Node, g: Editor) -> Replacement:
     if not perm or perm[0] != 0 or moved is None:
         return None
     sizes = [size for size in moved[1:] if isinstance(size, int)]
-    if len(sizes) != len(moved) - 1 or g.fact(flatten.outputs[0]).shape != (
-        moved[0],
-        math.prod(sizes),
-    ):
+    flat = (moved[0], math.prod(sizes))
+    if len(sizes) != len(moved) - 1 or g.fact(flatten.outputs[0]).shape != flat:
         return None
     weight, flipped = operand(node, 1), attribute(node, "transB")
     if reader_count(weight) > 1 or (weights := constant(weight)) is None:
@@ -82,6 +80,5 @@ def transpose_into_weight(node: ir.Node, g: Editor) -> Replacement:
     back = [perm.index(axis) - 1 for axis in range(1, len(perm))]
     rows = rows.reshape(*sizes, rows.shape[1]).transpose(*back, len(back)).reshape(rows.shape)
     x = g.op("Flatten", transpose.inputs[0])
-    return g.like(
-        node, x, g.constant(rows.T if flipped else rows, weight), *node.inputs[2:]
-    ).outputs
+    reordered = g.constant(rows.T if flipped else rows, weight)
+    return g.like(node, x, reordered, *node.inputs[2:]).outputs

@@ -68,9 +68,12 @@ class _Region:
             data = [operand(node, index) for index in data_inputs(node, g)]
             if data and self._rank_of(node) == self._rank:
                 self._data[node] = data
-                pending += [value.producer() for value in data if self._is_full(value)]
+                pending += [value.producer() for value in data if self._has_full_rank(value)]
                 pending += [
-                    item for out in node.outputs if self._is_full(out) for item in out.consumers()
+                    item
+                    for out in node.outputs
+                    if self._has_full_rank(out)
+                    for item in out.consumers()
                 ]
         self.nodes = sorted(self._data, key=order.__getitem__)
         self._inner_reads = Counter(value for data in self._data.values() for value in data)
@@ -79,16 +82,17 @@ class _Region:
         ranks = (self._g.fact(value).rank or 0 for value in (*node.inputs[:1], *node.outputs[:1]))
         return max(ranks, default=0)
 
-    def _is_full(self, value: ir.Value) -> bool:
+    def _has_full_rank(self, value: ir.Value) -> bool:
         return self._g.fact(value).rank == self._rank
 
     def _is_uniform(self, value: ir.Value) -> bool:
-        """A single element is the same in every order."""
+        """Whether it has one element, and so is the same in every order."""
         return set(self._g.fact(value).shape or ()) <= {1}
 
     def _entries(self) -> Iterator[ir.Value]:
+        """The values that come in from outside and would have to be transposed."""
         for value in self._inner_reads:
-            is_inner = value.producer() in self._data and self._is_full(value)
+            is_inner = value.producer() in self._data and self._has_full_rank(value)
             if not is_inner and not self._is_uniform(value):
                 yield value
 
@@ -96,14 +100,14 @@ class _Region:
         """Each value that leaves, the Transposes that read it, and whether anything else does."""
         for node in self.nodes:
             for value in node.outputs:
-                inner = self._inner_reads[value] if self._is_full(value) else 0
+                inner = self._inner_reads[value] if self._has_full_rank(value) else 0
                 if outside := reader_count(value) - inner:
-                    turns = [
+                    transposes = [
                         reader
                         for reader in value.consumers()
                         if is_op(reader, "Transpose") and permutation(reader, self._g)
                     ]
-                    yield value, turns, outside > len(turns)
+                    yield value, transposes, outside > len(transposes)
 
     def _order_of(self, value: ir.Value, perm: Perm) -> Perm:
         """The new order of an output, from which a reduction may have dropped axes."""
@@ -113,13 +117,14 @@ class _Region:
         return tuple(sorted(kept).index(axis) for axis in kept)
 
     def improve(self) -> bool:
+        """Try the orders that the Transposes at the border suggest, and take the best."""
         g, votes = self._g, Counter[Perm]()
         for value in self._entries():
             maker = produced_by(value, "Transpose")
             if maker is not None and (perm := permutation(maker, g)):
                 votes[_inverse(perm)] += 1
-        for _, turns, _ in self._exits():
-            votes.update(tuple(permutation(turn, g) or ()) for turn in turns)
+        for _, transposes, _ in self._exits():
+            votes.update(tuple(permutation(reader, g) or ()) for reader in transposes)
         orders = [perm for perm, _ in votes.most_common(_MAX_ORDERS) if len(perm) == self._rank]
         gains = {perm: self._gain(perm) for perm in orders}
         useful = [perm for perm, (count, amount) in gains.items() if count > 0 and amount >= 0]
@@ -139,11 +144,13 @@ class _Region:
                 continue
             undone = maker is not None and _inverse(permutation(maker, g) or ()) == perm
             saved[value] += (maker is not None and is_own) - (not undone)
-        for value, turns, has_others in self._exits():
+        for value, transposes, has_others in self._exits():
             order = self._order_of(value, perm)
             if list(order) != sorted(order):
-                undone_turns = sum(tuple(permutation(turn, g) or ()) == order for turn in turns)
-                saved[value] += undone_turns - has_others
+                cancelled = sum(
+                    tuple(permutation(reader, g) or ()) == order for reader in transposes
+                )
+                saved[value] += cancelled - has_others
         return saved.total(), sum(count * self._elements(v) for v, count in saved.items())
 
     def _elements(self, value: ir.Value) -> int:
@@ -154,7 +161,7 @@ class _Region:
         """Each node is rebuilt between Transposes, which merge with their neighbours' at once."""
         g = self._g
         moved: dict[ir.Value, ir.Value] = {}
-        after = [turn for _, turns, _ in self._exits() for turn in turns]
+        after = [reader for _, transposes, _ in self._exits() for reader in transposes]
         for node in self.nodes:
             g.move_to(node)
             data = [operand(node, index) for index in range(len(self._data[node]))]
@@ -162,14 +169,14 @@ class _Region:
                 if value not in moved or moved[value].graph is None:
                     moved[value] = self._moved(value, perm)
             orders = [self._order_of(value, perm) for value in node.outputs]
-            twin = rebuild(node, [moved[value] for value in data], perm, g)
-            results = zip(twin.outputs, orders, strict=True)
+            rebuilt = rebuild(node, [moved[value] for value in data], perm, g)
+            results = zip(rebuilt.outputs, orders, strict=True)
             g.replace(node, [transposed(value, _inverse(order), g) for value, order in results])
-        # Left for later, these would count as savings for the next region too, and both would turn.
-        for turn in after:
-            if turn.graph is not None and (own := permutation(turn, g)):
-                g.move_to(turn)
-                g.replace(turn, [transposed(operand(turn, 0), own, g)])
+        # Merge these now: the next region would count them as its own gain, and undo this one.
+        for reader in after:
+            if reader.graph is not None and (own := permutation(reader, g)):
+                g.move_to(reader)
+                g.replace(reader, [transposed(operand(reader, 0), own, g)])
 
     def _moved(self, value: ir.Value, perm: Perm) -> ir.Value:
         g, tensor = self._g, tensor_of(value)

@@ -24,7 +24,7 @@ _MOVABLE |= {"Pad", "Resize", "Slice", "Tile"}
 
 def data_inputs(node: ir.Node, g: Editor) -> range:
     """The inputs that change their layout with the node. Empty if it cannot change."""
-    # The operator is asked first: facts from far downstream are lost again with every change.
+    # The operator is checked first: inferring a fact far downstream costs anew after each edit.
     if node.domain or node.op_type not in _MOVABLE or (rank := g.fact(node.inputs[0]).rank) is None:
         return range(0)
     if node.op_type in _ELEMENTWISE or node.op_type == "Concat":
@@ -43,7 +43,7 @@ def data_inputs(node: ir.Node, g: Editor) -> range:
 
 
 def _normalizes(node: ir.Node) -> bool:
-    """A runtime has a fast kernel for a normalization only over the last axes."""
+    """Whether it is the mean of a normalization, which runtimes fuse only over the last axes."""
     if not is_op(node, "ReduceMean"):
         return False
     readers = node.outputs[0].consumers()
@@ -86,7 +86,7 @@ def _settings(node: ir.Node, perm: Sequence[int], g: Editor) -> dict[str, Any] |
 
 
 def _resizes_any_layout(node: ir.Node) -> bool:
-    """Runtimes interpolate only along certain axes, and pick the nearest along any."""
+    """Runtimes interpolate only along certain axes, but mode "nearest" works along any."""
     lists = [value for value in node.inputs[1:] if value is not None]
     crops = attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize"
     is_nearest = attribute(node, "mode", "nearest") == "nearest"

@@ -31,6 +31,7 @@ def reshaped(x: ir.Value, result: Shape, g: Editor, inferred: int | None = None)
 
 
 def _extra_ones(longer: Shape, shorter: Shape) -> list[int] | None:
+    """The axes of size 1 without which `longer` is `shorter`."""
     extra, rest = [], list(shorter)
     for axis, size in enumerate(longer):
         if rest and rest[0] == size:
@@ -43,7 +44,7 @@ def _extra_ones(longer: Shape, shorter: Shape) -> list[int] | None:
 
 
 def _view_before(value: ir.Value | None, g: Editor) -> ir.Node | None:
-    """The node that made the value by a change of shape, as a Transpose of axes of 1 is."""
+    """The node that made the value, if it only changes the shape: moving axes of 1 counts."""
     node = produced_by(value, *VIEWS, "Transpose")
     if node is None or node.op_type != "Transpose":
         return node
@@ -78,7 +79,7 @@ def reshape_chain(node: ir.Node, g: Editor) -> Replacement:
 
 @FUSION.on("Unsqueeze")
 def unsqueeze_chain(node: ir.Node, g: Editor) -> Replacement:
-    """For an input of unknown rank."""
+    """Two Unsqueezes are one. Unlike `reshape_chain`, this needs no known rank."""
     first = produced_by(node.inputs[0], "Unsqueeze")
     inner, outer = first and integers(first, 1, "axes", g), integers(node, 1, "axes", g)
     if first is None or not inner or not outer or min(inner + outer) < 0:

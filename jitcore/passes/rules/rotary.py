@@ -5,16 +5,17 @@ import onnx_ir as ir
 
 from jitcore.graph.editor import Editor
 from jitcore.graph.engine import Replacement, RuleSet
-from jitcore.graph.nodes import (
-    constant,
-    exclusively_from,
-    is_op,
-    operand,
-    optional,
-)
+from jitcore.graph.nodes import constant, exclusively_from, is_op, operand, optional
 from jitcore.graph.operators import UNARY
 from jitcore.passes.rules.heads import SWAP_HEADS, size_of, unsplit
-from jitcore.passes.rules.match import axis_of, either_order, part_of, permutation, scaled
+from jitcore.passes.rules.match import (
+    FUSED_FLOATS,
+    axis_of,
+    either_order,
+    part_of,
+    permutation,
+    scaled,
+)
 
 FUSION = RuleSet()
 
@@ -22,6 +23,7 @@ _MAX_STEPS = 16
 
 
 def _rotated(value: ir.Value, g: Editor) -> ir.Value | None:
+    """x, if the value is concat(-x2, x1)."""
     concat = exclusively_from(value, "Concat")
     negation = concat and exclusively_from(concat.inputs[0], "Neg")
     if not concat or not negation or len(concat.inputs) != 2 or axis_of(concat, g) != 3:
@@ -69,7 +71,7 @@ def _halves_are_equal(value: ir.Value, g: Editor) -> bool:
     return False
 
 
-def _suits(table: ir.Value, x: ir.Value, g: Editor) -> bool:
+def _is_angle_table(table: ir.Value, x: ir.Value, g: Editor) -> bool:
     shape, wanted = g.fact(table).shape, g.fact(x).shape
     if shape is None or wanted is None or not 2 <= len(shape) <= 4:
         return False
@@ -92,16 +94,17 @@ def _half_table(table: ir.Value, x: ir.Value, g: Editor) -> ir.Value:
 @FUSION.on("Add")
 def rotary_embedding(node: ir.Node, g: Editor) -> Replacement:
     products = [exclusively_from(value, "Mul") for value in node.inputs]
-    if not all(products) or g.fact(node.outputs[0]).dtype not in (
-        ir.DataType.FLOAT,
-        ir.DataType.FLOAT16,
-    ):
+    if not all(products) or g.fact(node.outputs[0]).dtype not in FUSED_FLOATS:
         return None
-    for plain, turned in (products, products[::-1]):
-        for value, sin in either_order(turned) if turned else ():
+    for plain, rotated in (products, products[::-1]):
+        for value, sin in either_order(rotated) if rotated else ():
             x = _rotated(value, g)
             cos = next((b for a, b in either_order(plain) if a is x), None) if plain else None
-            if x is None or cos is None or not all(_suits(table, x, g) for table in (cos, sin)):
+            if (
+                x is None
+                or cos is None
+                or not all(_is_angle_table(table, x, g) for table in (cos, sin))
+            ):
                 continue
             if g.offers("RotaryEmbedding", 23):
                 return g.op("RotaryEmbedding", x, _half_table(cos, x, g), _half_table(sin, x, g))
@@ -110,7 +113,7 @@ def rotary_embedding(node: ir.Node, g: Editor) -> Replacement:
 
 @FUSION.on("RotaryEmbedding")
 def rotary_before_split(node: ir.Node, g: Editor) -> Replacement:
-    """The operator splits heads by itself. Splitting afterwards lets Attention take that in too."""
+    """RotaryEmbedding also takes merged heads. Attention can then fuse the split after it."""
     found = unsplit(node.inputs[0], g)
     swap = exclusively_from(node.inputs[0], "Transpose")
     split = swap and exclusively_from(swap.inputs[0], "Reshape")

@@ -17,8 +17,8 @@ def constant_target(
 ) -> list[int] | None:
     """A Reshape's shape in which 0 copies an axis and -1 stands for the one that is left.
 
-    -1 beside a copied axis is ambiguous when that axis is empty, so it is used there only at
-    `inferred`, where the model had it already.
+    With both 0 and -1, the Reshape fails if a copied axis is empty. So then -1 is used only on the
+    axis `inferred`, where the original Reshape had it too.
     """
     target = []
     for axis, size in enumerate(result):
@@ -89,7 +89,7 @@ def part_of_shape(node: ir.Node, g: Editor) -> Replacement:
 
 @FOLDING.on("Reshape", "Slice", "Transpose", "Gather", "Where", "Cast")
 def shuffled_dimensions(node: ir.Node, g: Editor) -> Replacement:
-    """A vector of dimensions that was only shuffled, as for Pad, is put together directly."""
+    """A vector of dimensions that was only reordered, as for a Pad, becomes one Concat."""
     wanted = g.fact(node.outputs[0])
     if wanted.rank != 1 or wanted.elements is None or wanted.integers is not None:
         return None
@@ -148,7 +148,7 @@ def item_of_known_split(node: ir.Node, g: Editor) -> Replacement:
     if split is None or index is None or not shape or len(split.inputs) < 2:
         return None
     if not attribute(split, "keepdims", 1):
-        return None  # ONNX ignores it beside given sizes, and onnxruntime does not
+        return None  # with given sizes, ONNX ignores keepdims and onnxruntime does not
     axis, given = attribute(split, "axis", 0), g.fact(split.inputs[1])
     sizes, length = given.integers, shape[axis]
     if sizes and given.rank == 0 and sizes[0] > 0 and isinstance(length, int):

@@ -40,7 +40,7 @@ def slice_chain(node: ir.Node, g: Editor) -> Replacement:
 
 @FUSION.on("Slice")
 def slices_to_split(node: ir.Node, g: Editor) -> Replacement:
-    """Slices that share out one axis between them."""
+    """Slices that together cover one axis, without overlap, are one Split."""
     own, x = part_of(node.outputs[0], g), operand(node, 0)
     if own is None or reader_count(x) > _MAX_PARTS or g.fact(x).computable:
         return None

@@ -1,7 +1,7 @@
 import numpy as np
 
 import jitcore
-from jitcore.graph.inference import Inference
+from jitcore.graph.shapes import SHAPE_RULES
 from tests.graphs import assert_same
 from tests.passes.rules.cases import fires, graph, misses, suite
 from tests.traps.kit import build
@@ -73,10 +73,9 @@ test_rule = suite(CASES)
 
 
 def test_a_reader_of_every_region_does_not_make_the_work_quadratic(monkeypatch):
-    inferred, infer = [], Inference._of_outputs
-    monkeypatch.setattr(
-        Inference, "_of_outputs", lambda *given: inferred.append(1) or infer(*given)
-    )
+    """The work is counted in the shapes that are inferred for Trilu."""
+    inferred, infer = [], SHAPE_RULES["Trilu"]
+    monkeypatch.setitem(SHAPE_RULES, "Trilu", lambda call: inferred.append(1) or infer(call))
     counts = []
     for layers in (10, 40):
         steps = (
@@ -91,11 +90,11 @@ def test_a_reader_of_every_region_does_not_make_the_work_quadratic(monkeypatch):
             build(f"(float[3,3] x0, int64 i) => (float[3,3] y) {{ {body} }}", 18, 10), verify=False
         )
         counts.append(len(inferred))
-    assert counts[1] < 5 * counts[0]
+    assert 0 < counts[1] < 5 * counts[0]
 
 
 def test_two_regions_do_not_both_count_the_transposes_between_them():
-    """An adaptive normalization. Each region used to turn for the other's sake, without end."""
+    """An adaptive normalization. If each region counts the other's gain, neither stops."""
     turn = "Transpose<perm = [0, 2, 1]>"
     body = f"""u = Unsqueeze(s, #[2]) p, q = Split<axis = 1>(u, #[4, 4])
         gain = {turn}(p) shift = {turn}(q) n = LayerNormalization(x, #R(4))
