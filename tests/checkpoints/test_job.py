@@ -146,6 +146,16 @@ def test_refusals_leave_nothing(change, flags, message, source):
     assert message in result.stderr
 
 
+@pytest.mark.parametrize("given", ["in", f"in/{shard_name(0)}"])
+@pytest.mark.parametrize(
+    "override", [{"activations": "dynamic"}, {"activations": "static"}, {"scales": "float16"}]
+)
+def test_overrides_that_need_a_graph_are_refused(given, override):
+    with pytest.raises(jitcore.UnsupportedOperation, match=next(iter(override))):
+        compress(given, "out", overrides={"model.layers.0.mlp.up_proj.weight": override})
+    assert not Path("out").exists()
+
+
 class Opens:
     def __reduce__(self):
         return open, ("unpickled", "w")

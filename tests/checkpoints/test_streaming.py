@@ -9,7 +9,7 @@ import pytest
 import safetensors.numpy
 
 import jitcore
-from jitcore.checkpoints import streaming
+from jitcore.cpu import get_num_threads
 from jitcore.formats import ALL_FORMATS
 from tests.checkpoints.builders import compress, rand
 
@@ -17,15 +17,16 @@ QUICK = ("int8", "int4", "float16")
 
 
 def awkward_tensors():
+    """The three large ones take three pieces each, the last of them short."""
     late_nan, late_values = rand(40, 64), np.zeros((40, 64), np.float32)
     late_nan[-1, -1], late_values[-1] = np.nan, 1
     return {
-        "odd": rand(37, 45),
+        "odd": rand(1237, 901),
         "odd.scale": rand(3),
-        "conv": rand(9, 35, 2, 3),
+        "conv": rand(5209, 35, 2, 3),
         "vector": rand(1500),
         "scalar": np.array(2, np.float32),
-        "steps": np.arange(2000).reshape(2, -1),
+        "steps": np.arange(600_000).reshape(2, -1),
         "empty": rand(0, 4),
         "zeros": np.zeros((40, 64), np.float32),
         "late_nan": late_nan,
@@ -44,17 +45,11 @@ def check_like_a_mapping(tensors, folder, **settings):
     return streamed.report
 
 
-@pytest.fixture
-def small_pieces(monkeypatch):
-    monkeypatch.setattr(streaming, "_PIECE_ELEMENTS", 400)
-    monkeypatch.setattr(streaming, "_PIECE_BYTES", 1000)
-
-
 @pytest.mark.parametrize(
     "format",
     [pytest.param(f, marks=[] if f in QUICK else pytest.mark.slow) for f in ALL_FORMATS],
 )
-def test_every_format(format, tmp_path, small_pieces):
+def test_every_format(format, tmp_path):
     tensors = awkward_tensors()
     del tensors["conv"]  # blocks across its inner axes would double the kernels to compile
     report = check_like_a_mapping(tensors, tmp_path, weights=format)
@@ -71,7 +66,7 @@ def test_every_format(format, tmp_path, small_pieces):
         pytest.param({"weights": "int4", "min_rank": 0}, marks=pytest.mark.slow),
     ],
 )
-def test_settings(settings, tmp_path, small_pieces):
+def test_settings(settings, tmp_path):
     check_like_a_mapping(awkward_tensors(), tmp_path, **settings)
 
 
@@ -87,10 +82,16 @@ def test_other_types_and_their_extremes(tmp_path):
     check_like_a_mapping(tensors, tmp_path)
 
 
-def test_no_whole_tensor_is_in_memory_and_the_output_may_be_the_input(tmp_path, monkeypatch):
-    monkeypatch.setattr(streaming, "_PIECE_ELEMENTS", 1 << 14)
-    monkeypatch.setattr(streaming, "get_num_threads", lambda: 2)
-    path, weight = tmp_path / "weights", rand(1024, 1024)
+@pytest.fixture
+def two_threads():
+    threads = get_num_threads()
+    jitcore.set_num_threads(min(threads, 2))
+    yield
+    jitcore.set_num_threads(threads)
+
+
+def test_no_whole_tensor_is_in_memory_and_the_output_may_be_the_input(tmp_path, two_threads):
+    path, weight = tmp_path / "weights", rand(4096, 2048)
     safetensors.numpy.save_file({"w": weight}, path)
     expected = jitcore.quantize(weight, axis=0)
     compress(path, tmp_path / "warm")

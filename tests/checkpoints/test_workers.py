@@ -1,6 +1,7 @@
 """The same bytes from any executor, and clear errors from those that cannot work."""
 
 import dataclasses
+import functools
 import multiprocessing
 import os
 import pickle
@@ -14,7 +15,7 @@ import pytest
 from typer.testing import CliRunner
 
 import jitcore
-from jitcore.checkpoints import streaming, workers
+from jitcore.checkpoints.tasks import ShardTask
 from jitcore.cli.app import app
 from tests.checkpoints.builders import compress, contents, llama, rand
 
@@ -65,14 +66,12 @@ def test_executors_that_cannot_work(expected, tmp_path):
 def die_midway(marker):
     """In a worker: the first one to finish a tensor is killed, with its shard half written."""
 
-    def compress_and_die(*arguments, real=streaming._compress):
-        error = real(*arguments)
+    def die(done):
         with suppress(FileExistsError):
             marker.touch(exist_ok=False)
             os.kill(os.getpid(), signal.SIGKILL)
-        return error
 
-    streaming._compress = compress_and_die
+    ShardTask.run = functools.partialmethod(ShardTask.run, progress=die)
 
 
 @pytest.mark.slow
@@ -110,8 +109,7 @@ def test_a_dask_cluster_with_a_worker_killed_midway(expected, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_scheduler_that_is_not_there(expected, monkeypatch):
-    monkeypatch.setattr(workers, "_CONNECT_SECONDS", 0.3)
+def test_a_scheduler_that_is_not_there(expected):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         result = command(f"tcp://127.0.0.1:{unused.getsockname()[1]}")

@@ -1,13 +1,18 @@
 """Interrupted runs, and outputs that take the place of something."""
 
+import hashlib
 import itertools
+import json
+from concurrent.futures import Executor, Future
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import jitcore
-from jitcore.checkpoints import tasks
+from jitcore.findings.weights import CheckpointNote, LeftAlone
 from jitcore.io import folders
+from jitcore.io.checkpoints import stamp_of
 from tests.checkpoints.builders import compress, contents, llama, shard_name
 
 IN, OUT = Path("in"), Path("out")
@@ -19,16 +24,22 @@ def _folder(tmp_path, monkeypatch):
     llama(IN)
 
 
-def interrupted_in_the_last_shard(output, **settings):
-    def compress_shard(source, *rest, real=tasks.compress_shard):
-        done = real(source, *rest)
-        if source.path.name == shard_name(2):
-            raise KeyboardInterrupt
-        return done
+class Interrupting(Executor):
+    """Runs each task at once, and is interrupted while it writes the last shard."""
 
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(tasks, "compress_shard", compress_shard)
-        compress(IN, output, **settings)
+    def submit(self, function, task):
+        def progress(done):
+            if task.shard.name == shard_name(2):
+                raise KeyboardInterrupt
+
+        future = Future()
+        future.set_result(function(task, progress))
+        return future
+
+
+def interrupted_in_the_last_shard(output, **settings):
+    with pytest.raises(KeyboardInterrupt):
+        compress(IN, output, Interrupting(), **settings)
 
 
 def cut_a_finished_shard():
@@ -38,8 +49,8 @@ def cut_a_finished_shard():
 @pytest.mark.parametrize(
     ("meanwhile", "settings", "resumed"),
     [
-        (lambda: None, {}, ["2 of 3"]),
-        (cut_a_finished_shard, {}, ["1 of 3"]),
+        (lambda: None, {}, [2]),
+        (cut_a_finished_shard, {}, [1]),
         (lambda: None, {"granularity": "tensor"}, []),
         (lambda: llama(IN, seed=1), {}, []),
         (
@@ -54,7 +65,46 @@ def test_a_run_resumes_from_the_shards_that_are_still_right(meanwhile, settings,
     assert not contents(OUT, hidden=False)
     meanwhile()
     report, fresh = (compress(IN, output, **settings).report for output in (OUT, "fresh"))
-    assert [note[:6] for note in report.notes] == resumed
+    assert [(note.code, note.values["resumed"]) for note in report.notes] == [
+        (CheckpointNote.RESUMED, count) for count in resumed
+    ]
+    assert (contents(OUT), report.tensors) == (contents(Path("fresh")), fresh.tensors)
+
+
+def test_the_reasons_of_resumed_shards_are_still_findings():
+    name = "model.layers.0.mlp.down_proj.weight"
+    llama(IN, extra={name: np.full((64, 64), np.nan, np.float32)})
+    interrupted_in_the_last_shard(OUT, exclude="*.0.mlp.up_proj")
+    report = compress(IN, OUT, exclude="*.0.mlp.up_proj").report
+    reasons = {tensor.name: tensor.reason for tensor in report.tensors}
+    assert reasons[name].code is LeftAlone.NOT_FINITE
+    assert reasons["model.layers.0.mlp.up_proj.weight"].values == {"pattern": "*.0.mlp.up_proj"}
+    assert [note.code for note in report.notes] == [CheckpointNote.RESUMED]
+
+
+LLAMA_LAYOUT = (
+    "PackedLayout(architecture=Architecture(prefix='model', stack='layers', layer='self_attn"
+    r"\\.(?:(?:[qkvo]|qkv)_proj|dense)|mlp\\.(?:(?:gate|up|down|gate_up)_proj|fc[12]|c_fc|c_proj)"
+    "', renamed={}, loads_packed=True), dtype=None)"
+)
+
+
+@pytest.mark.parametrize("layout", [LLAMA_LAYOUT, "SavedLayout()"], ids=["packed", "saved"])
+def test_state_of_version_1_resumes(layout):
+    """It is named after a hash of its recipe, and need not hold its reasons as findings."""
+    if layout != LLAMA_LAYOUT:
+        (IN / "config.json").unlink()
+    config = jitcore.Config(weights="int8", exclude="*.0.mlp.up_proj").to_dict()
+    interrupted_in_the_last_shard(OUT, exclude=config["exclude"])
+    for shard in (IN.absolute() / shard_name(number) for number in range(2)):
+        recipe = jitcore.__version__, str(shard), stamp_of(shard), layout, config
+        digest = hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()
+        record = OUT / folders.WORK / f"{digest[:32]}.json"
+        fields = json.loads(record.read_text())
+        kept = {key: fields[key] for key in ("tensors", "keys", "size")}
+        record.write_text(json.dumps({"version": 1, **kept}))
+    report, fresh = (compress(IN, to, exclude=config["exclude"]).report for to in (OUT, "fresh"))
+    assert report.notes == [*fresh.notes, "2 of 3 shards came from an interrupted run."]
     assert (contents(OUT), report.tensors) == (contents(Path("fresh")), fresh.tensors)
 
 

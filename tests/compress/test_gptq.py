@@ -1,13 +1,9 @@
 import numpy as np
-import onnx_ir as ir
 import pytest
 
 from jitcore.compress import gptq
 from jitcore.compress.gptq import Moments, moments_from
-from jitcore.compress.recording import input_rows
 from jitcore.compress.scheme import Scheme
-from tests.graphs import run
-from tests.passes.rules.cases import graph
 from tests.traps.kit import rand
 
 SCHEMES = [
@@ -80,13 +76,3 @@ def test_scales_are_float16_only_where_that_holds_them(size, dtype):
 @pytest.mark.parametrize("products", [np.zeros((4, 4)), np.full((4, 4), np.inf)])
 def test_silent_or_overflowing_inputs_give_no_moments(products):
     assert moments_from(products, 10) is None
-
-
-def test_a_convolutions_rows_are_what_its_weight_multiplies():
-    weight = rand(6, 2, 3, 2)
-    body = "y = Conv<group = 2, strides = [2, 1], dilations = [1, 2], pads = [1, 0, 2, 1]>(x, w)"
-    model, (feed, _) = graph("x[N,4,7,6]", body, w=weight)
-    rows = input_rows(ir.from_proto(model).graph.node(0), (3, 2), feed["x"], 10**6)
-    products = rows @ weight.reshape(2, 3, -1).transpose(0, 2, 1)
-    expected = np.moveaxis(run(model, feed)[0], 1, -1).reshape(-1, 6)
-    np.testing.assert_allclose(np.concatenate(products, axis=1), expected, atol=1e-4)

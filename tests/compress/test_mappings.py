@@ -68,3 +68,22 @@ def test_a_tensor_that_would_grow_or_vanish_is_left_alone():
     ]
     for name, values in tensors.items():
         np.testing.assert_array_equal(result.model[name], values)
+
+
+@pytest.mark.parametrize(
+    "override", [{"activations": "dynamic"}, {"activations": "static"}, {"scales": "float16"}]
+)
+def test_overrides_that_need_a_graph_are_refused(override, tmp_path):
+    config, output = jitcore.Config(overrides={"w": override}), tmp_path / "w.safetensors"
+    with pytest.raises(jitcore.UnsupportedOperation, match=next(iter(override))):
+        jitcore.optimize({"w": rand(32, 64)}, output, config=config)
+    assert not output.exists()
+
+
+def test_an_override_is_reported_as_it_was_saved(tmp_path):
+    override = {"weights": "int4", "block_size": 16, "scales": "float32"}
+    config, output = jitcore.Config(overrides={"w": override}), tmp_path / "w.safetensors"
+    (record,) = jitcore.optimize({"w": rand(32, 64)}, output, config=config).report.tensors
+    saved = jitcore.load(output)["w"]
+    assert (record.format, record.block_size) == (saved.format, saved.block_size) == ("int4", 16)
+    assert (record.bytes_after, saved.scale.dtype) == (saved.nbytes, np.float32)
