@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
-from jitcore.compress.weights import CARRIERS, NotAWeight, holds_codes, readers_of
+from jitcore.compress.weights import CARRIERS, holds_codes, readers_of
+from jitcore.findings.weights import Unfit
 from jitcore.graph.nodes import is_op, produced_by, reader_count
 
 
@@ -50,5 +51,5 @@ def _is_narrow_weight(value: ir.Value, tensor: ir.TensorProtocol) -> bool:
         return False
     try:
         return bool(readers_of(value, tuple(tensor.shape.numpy())))
-    except NotAWeight:
+    except Unfit:
         return False

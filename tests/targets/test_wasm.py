@@ -7,7 +7,8 @@ import pytest
 import jitcore
 from bench import zoo
 from bench.demo import small_network
-from jitcore.config import TARGETS, WEIGHT_FORMATS
+from jitcore.config import TARGETS
+from jitcore.formats import ALL_FORMATS
 from tests.compress.test_formats import COLUMNS, EYE, IDS, LIMITS, ROWS, tied
 from tests.compress.test_graphs import LAYERS, layer
 from tests.graphs import ops, relative_error, run
@@ -19,7 +20,7 @@ from tests.traps.kit import CASES, rand
 pytestmark = pytest.mark.wasm
 
 CEILING = TARGETS["wasm"].max_opset
-ACCEPTED = [name for name, row in WEIGHT_FORMATS.items() if (row.opset or 0) <= CEILING]
+ACCEPTED = [name for name, row in ALL_FORMATS.items() if (row.cast_opset or 0) <= CEILING]
 # web.cjs carries numeric tensors only, and onnxruntime-web cannot override an input's default.
 UNFIT_TRAPS = {"string_tensors", "sequences", "overridable_initializer"}
 TRAPS = [name for name, case in CASES.items() if not case.random and name not in UNFIT_TRAPS]
@@ -80,7 +81,7 @@ def test_every_format_through_every_reader(web, format):
         assert from_cpu < 1e-5
 
 
-@pytest.mark.parametrize("format", sorted(WEIGHT_FORMATS.keys() - ACCEPTED))
+@pytest.mark.parametrize("format", sorted(ALL_FORMATS.keys() - ACCEPTED))
 def test_the_other_formats_are_refused(format):
     with pytest.raises(jitcore.UnsupportedOperation, match="wasm target"):
         for_wasm(layer("matmul", 11)[0], weights=format)
