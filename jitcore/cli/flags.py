@@ -1,4 +1,4 @@
-"""Declaring arguments and options. Their help is plain text, though typer reads it as markup."""
+"""Declaring arguments, options and examples. Their help is plain text; typer reads it as markup."""
 
 from typing import Any
 
@@ -6,14 +6,13 @@ import typer
 from rich.markup import escape
 
 MODEL_HELP = "An ONNX file, a safetensors file or folder, or hf://OWNER/NAME[/FILE]."
-DATA_HELP = "Real inputs: .npz, .npy or a folder."
 
 
 def argument(metavar: str, help: str) -> Any:
     return typer.Argument(metavar=metavar, help=escape(help), show_default=False)
 
 
-def option(panel: str | None, metavar: str | None, help: str, *names: str) -> Any:
+def option(panel: str | None, metavar: str, help: str, *names: str) -> Any:
     return typer.Option(
         *names,
         metavar=metavar,
@@ -24,5 +23,16 @@ def option(panel: str | None, metavar: str | None, help: str, *names: str) -> An
     )
 
 
-def json_flag(panel: str | None = None) -> Any:
-    return option(panel, None, "Print everything as JSON, and nothing else.", "--json")
+def switch(panel: str | None, help: str, *names: str) -> Any:
+    """An option without a value. With no metavar at all, typer would show `<bool>`."""
+    return option(panel, "", help, *names)
+
+
+def json_switch(panel: str | None = None) -> Any:
+    return switch(panel, "Print everything as JSON, and nothing else.", "--json")
+
+
+def examples(commands: dict[str, str]) -> str:
+    """The end of a command's help: for each purpose, the arguments that serve it."""
+    pairs = (f"[dim]# {why}[/]\njitcore {escape(line)}" for why, line in commands.items())
+    return "\n\n".join(["[bold]Examples[/]", *pairs])

@@ -5,35 +5,65 @@ from pathlib import Path
 from typing import Annotated
 
 import jitcore
-from jitcore.cli.flags import DATA_HELP, MODEL_HELP, argument, json_flag, option
+from jitcore.cli.console import (
+    errors_as_exit_codes,
+    height,
+    show_json,
+    show_lines,
+    show_table,
+    warn,
+)
+from jitcore.cli.flags import MODEL_HELP, argument, json_switch, option, switch
 from jitcore.cli.progress import progress_bar
-from jitcore.cli.reports import check_destinations, save_reports, show_report
 from jitcore.cli.startup import import_optimizer
-from jitcore.cli.terminal import errors_as_exit_codes
-from jitcore.config import WEIGHT_FORMATS, Config, layered, read_settings
+from jitcore.config import PRESETS, WEIGHT_FORMATS, Config, layered, read_settings
 from jitcore.errors import InvalidValue
 
-_MAKE, _WEIGHTS, _CHECK = "What to make", "Compression", "Checking and reporting"
+EXAMPLES = {
+    "Clean the graph, and lose nothing": "optimize model.onnx -o clean.onnx",
+    "int8 weights, a quarter of the size": "optimize model.onnx -o small.onnx --weights int8",
+    "The smallest model within 5% error on your samples": (
+        "optimize model.onnx -o tiny.onnx --data samples.npz --max-error 5%"
+    ),
+    "A checkpoint that transformers loads": "optimize checkpoint -o small --weights int8",
+}
+
+_FILES, _GRAPH, _WEIGHTS = "Files and settings", "Graph", "Weight compression"
+_SAMPLES, _CHECKS = "Samples and error budget", "Checks and reports"
 
 
 def optimize(
     model: Annotated[str, argument("MODEL", MODEL_HELP)],
-    output: Annotated[str, option(_MAKE, "OUT", "Where to write the result.", "-o", "--output")],
-    preset: Annotated[str | None, option(_MAKE, "NAME", "cpu, gpu, mobile, edge or wasm.")] = None,
-    level: Annotated[
-        int | None, option(_MAKE, "0..3", "How far to go; 2 by default.", "-O", "--level")
+    output: Annotated[str, option(_FILES, "OUT", "Where to write the result.", "-o", "--output")],
+    preset: Annotated[
+        str | None, option(_FILES, "NAME", f"Settings for a target: {', '.join(PRESETS)}.")
     ] = None,
-    config: Annotated[Path | None, option(_MAKE, "FILE", "Settings as JSON or TOML.")] = None,
-    skip: Annotated[list[str] | None, option(_MAKE, "PASS", "Leave a pass out.")] = None,
-    opset: Annotated[int | None, option(_MAKE, "N", "Raise the opset to N.")] = None,
-    input_shape: Annotated[
-        list[str] | None, option(_MAKE, "NAME=1,3,224,224", "Fix the shape of an input.")
+    config: Annotated[
+        Path | None, option(_FILES, "FILE", "Settings as JSON or TOML, or a saved report.")
     ] = None,
     external_data: Annotated[
-        bool, option(_MAKE, None, "Put the weights in a second file.", "--external-data")
+        bool, switch(_FILES, "Put the weights in a second file.", "--external-data")
     ] = False,
     scheduler: Annotated[
-        str | None, option(_MAKE, "ADDRESS", "Compress a checkpoint's shards on a Dask cluster.")
+        str | None, option(_FILES, "ADDRESS", "Compress a checkpoint's shards on a Dask cluster.")
+    ] = None,
+    level: Annotated[
+        int | None,
+        option(
+            _GRAPH,
+            "0..3",
+            "0 changes nothing, 1 folds and prunes, 2 (the default) also fuses, and 3 may raise "
+            "the opset to fuse more.",
+            "-O",
+            "--level",
+        ),
+    ] = None,
+    skip: Annotated[
+        list[str] | None, option(_GRAPH, "PASS", "Leave a pass out; `jitcore passes` lists them.")
+    ] = None,
+    opset: Annotated[int | None, option(_GRAPH, "N", "Raise the opset to N.")] = None,
+    input_shape: Annotated[
+        list[str] | None, option(_GRAPH, "NAME=DIMS", "Fix an input's shape, as in x=1,3,224,224.")
     ] = None,
     weights: Annotated[
         str | None, option(_WEIGHTS, "FORMAT", f"Compress to one of: {', '.join(WEIGHT_FORMATS)}.")
@@ -42,43 +72,50 @@ def optimize(
         str | None, option(_WEIGHTS, "KIND", "One scale per tensor, channel or block.")
     ] = None,
     block_size: Annotated[int | None, option(_WEIGHTS, "N", "Weights that share a scale.")] = None,
-    integer_matmul: Annotated[
-        bool | None,
-        option(
-            _WEIGHTS,
-            None,
-            "Multiply by the codes, in less memory, or decode them as the model loads.",
-            "--integer-matmul/--float-matmul",
-        ),
-    ] = None,
     exclude: Annotated[
         list[str] | None, option(_WEIGHTS, "GLOB", "Keep these tensors or nodes in float.")
     ] = None,
-    max_error: Annotated[
-        str | None, option(_WEIGHTS, "E", "Find the smallest model within this error, such as 5%.")
-    ] = None,
-    metric: Annotated[str | None, option(_WEIGHTS, "NAME", "rel_l2, kl or top1.")] = None,
     activations: Annotated[
-        str | None, option(_WEIGHTS, "KIND", "Run layers on integers: dynamic or static.")
+        str | None, option(_WEIGHTS, "KIND", "Quantize activations too: dynamic, or static (QDQ).")
     ] = None,
-    data: Annotated[Path | None, option(_CHECK, "SAMPLES", DATA_HELP)] = None,
+    integer_matmul: Annotated[
+        bool | None,
+        switch(
+            _WEIGHTS,
+            "Keep weights as integers in memory, or decode them as the model loads.",
+            "--integer-matmul/--float-matmul",
+        ),
+    ] = None,
+    data: Annotated[
+        Path | None,
+        option(
+            _SAMPLES, "SAMPLES", "Real inputs to calibrate and verify on: .npz, .npy or a folder."
+        ),
+    ] = None,
+    max_error: Annotated[
+        str | None, option(_SAMPLES, "E", "Find the smallest model within this error, such as 5%.")
+    ] = None,
+    metric: Annotated[
+        str | None, option(_SAMPLES, "NAME", "The error's measure: rel_l2 (default), kl or top1.")
+    ] = None,
     no_verify: Annotated[
-        bool, option(_CHECK, None, "Do not run the result against the original.", "--no-verify")
+        bool, switch(_CHECKS, "Do not run the result against the original.", "--no-verify")
     ] = False,
-    benchmark: Annotated[bool, option(_CHECK, None, "Time both models.", "--benchmark")] = False,
+    benchmark: Annotated[bool, switch(_CHECKS, "Time both models.", "--benchmark")] = False,
     report: Annotated[
         list[Path] | None,
-        option(_CHECK, "FILE", "Save the report as .json or .html; repeat for both."),
+        option(_CHECKS, "FILE", "Save the report as .json or .html; repeat for both."),
     ] = None,
-    as_json: Annotated[bool, json_flag(_CHECK)] = False,
+    as_json: Annotated[bool, json_switch(_CHECKS)] = False,
     quiet: Annotated[
-        bool, option(_CHECK, None, "Print only errors, and NOT VERIFIED.", "-q", "--quiet")
+        bool, switch(_CHECKS, "Print only errors, and NOT VERIFIED.", "-q", "--quiet")
     ] = False,
 ) -> None:
     """Clean a model, compress its weights if asked, and verify the result."""
     import_optimizer()
     from jitcore.checkpoints.workers import dask_executor
     from jitcore.io.sources import as_path
+    from jitcore.report.files import check_destinations, save_report
 
     with errors_as_exit_codes():
         flags = {
@@ -118,10 +155,24 @@ def optimize(
             )
         written = [Path(output)]
         try:
-            save_reports(result, reports, model, Path(output))
-            written += reports
+            for path in reports:
+                save_report(result, path, model, Path(output))
+                written.append(path)
         finally:  # the model is in place, whatever becomes of these files
-            show_report(result.report, written, quiet=quiet, json=as_json)
+            _show_report(result.report, written, quiet=quiet, json=as_json)
+
+
+def _show_report(report: "jitcore.Report", written: list[Path], *, quiet: bool, json: bool) -> None:
+    from jitcore.report.terminal import one_screen, verdict
+
+    if json:
+        show_json(report.to_dict())
+    elif not quiet:
+        lines, table = one_screen(report, written, height)
+        show_lines(lines)
+        show_table(table)
+    if (json or quiet) and not report.verification.verified:
+        warn(verdict(report.verification))
 
 
 def _parse_shape(text: str) -> tuple[str, str]:

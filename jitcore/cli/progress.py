@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from jitcore.cli.terminal import console_for
+from jitcore.cli.console import console_for
 from jitcore.support import activity
 from jitcore.support.text import shortened
 

@@ -1,17 +1,18 @@
 """Error, size and latency of any two models. What cannot be measured is said, not raised."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from jitcore.errors import UnsupportedOperation
 from jitcore.examine.contents import Contents, contents_of, open_model
-from jitcore.examine.differences import worst_first
-from jitcore.examine.findings import Findings
+from jitcore.examine.differences import Difference, Observations
 from jitcore.examine.graphs import compare_graphs
 from jitcore.examine.weights import compare_weights
+from jitcore.findings.examine import NotCompared, ToCompare
 from jitcore.optimizer.sources import GraphSource
 from jitcore.passes.workspace import Progress, no_progress
+from jitcore.report.plain import plain_fields
 
 SCHEMA_VERSION = 1
 
@@ -20,10 +21,10 @@ SCHEMA_VERSION = 1
 class Comparison:
     a: Contents
     b: Contents
-    findings: Findings
+    found: Observations
 
     def to_dict(self) -> dict[str, Any]:
-        found = self.findings
+        found = self.found
         return {
             "schema_version": SCHEMA_VERSION,
             "bytes_a": self.a.bytes,
@@ -35,7 +36,7 @@ class Comparison:
             "compared": found.is_complete,
             "rel_l2": found.rel_l2,
             "speedup": found.latency.speedup if found.latency else None,
-            **asdict(found),
+            **plain_fields(found),
         }
 
 
@@ -51,8 +52,10 @@ def compare(
     elif isinstance(first, list) and isinstance(second, list):
         found = compare_weights(first, second, progress)
     else:
-        found = Findings(
-            reason="one is a checkpoint, which has no graph to run", remedy="export it to ONNX"
-        )
-    found.differences = worst_first(found.differences)
+        found = Observations(reason=NotCompared.ONE_CHECKPOINT(), remedy=ToCompare.EXPORT())
+    found.differences.sort(key=_severity, reverse=True)
     return Comparison(contents_of(first), contents_of(second), found)
+
+
+def _severity(item: Difference) -> tuple[bool, float]:
+    return item.problem is not None, item.rel_l2 or item.mismatch or 0

@@ -1,6 +1,6 @@
 """What a model holds: its interface, its operators, and where its bytes are."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 import onnx_ir as ir
@@ -12,6 +12,7 @@ from jitcore.io.models import VerbatimType, read_model
 from jitcore.io.safetensors_file import SafetensorsFile
 from jitcore.optimizer.census import count_operators
 from jitcore.optimizer.sources import GraphSource, locate
+from jitcore.report.plain import plain_fields
 
 SCHEMA_VERSION = 1
 
@@ -47,7 +48,7 @@ class Contents:
     tensors: list[StoredTensor]
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        return plain_fields(self)
 
 
 Opened = GraphSource | list[SafetensorsFile]

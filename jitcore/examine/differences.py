@@ -1,11 +1,14 @@
-"""The difference between two values that should be alike, summed over batches."""
+"""What comparing two models finds: a difference for each output or tensor."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from jitcore.findings import Finding
+from jitcore.findings.examine import Unmeasured
+from jitcore.verify import Latency
 from jitcore.verify.outputs import Flat, Tally, distance
+from jitcore.verify.scores import Scores
 
 
 @dataclass(frozen=True)
@@ -26,48 +29,62 @@ class Difference:
     problem: str | None = None
 
 
-class Gauge:
-    """Unlike verification, it refuses nothing: it notes what it cannot put a number on."""
+@dataclass
+class Observations:
+    """`description` says what two models were compared on, or `reason` why they were not."""
 
-    def __init__(self) -> None:
-        self._tally = Tally()
-        self._problem: str | None = None
+    description: str | None = None
+    reason: str | None = None
+    remedy: str | None = None
+    differences: list[Difference] = field(default_factory=list)
+    only_in_a: list[str] = field(default_factory=list)
+    only_in_b: list[str] = field(default_factory=list)
+    latency: Latency | None = None
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether the figures cover all that was paired."""
+        return self.reason is None and all(item.problem is None for item in self.differences)
+
+    @property
+    def rel_l2(self) -> float | None:
+        """The worst over the outputs or tensors that have one."""
+        errors = (item.rel_l2 for item in self.differences)
+        return max((error for error in errors if error is not None), default=None)
+
+
+class DifferenceSum:
+    """Sums up one Difference. Where verification would raise, this records a problem."""
+
+    def __init__(self, name: str, name_in_b: str, *, is_scores: bool = False) -> None:
+        self._name, self._name_in_b = name, name_in_b
+        self._errors = Tally()
+        self._scores = Scores(kl=is_scores, top1=is_scores)
+        self._problem: Finding | None = None
         self._non_finite = 0
 
-    def add(self, a: Flat, b: Flat) -> bool:
-        """Return whether the two could be compared."""
+    def add(self, a: Flat, b: Flat) -> None:
         if not _alike(a, b):
-            self.note(f"{a.form} in A, {b.form} in B")
-            return False
-        self._tally.add(a, b)
+            self.skip(Unmeasured.OTHER_FORM(a=a.form, b=b.form))
+            return
+        self._errors.add(a, b)
+        self._scores.add({self._name: a}, {self._name: b})
         if min(a.finite_share, b.finite_share) < 1:
             self._non_finite += int(np.count_nonzero(np.isinf(distance(a, b))))
-        return True
 
-    def note(self, problem: str) -> None:
-        self._problem = self._problem or problem[:200]
+    def skip(self, problem: Finding) -> None:
+        """Leave a batch out. The first problem is the one that is reported."""
+        self._problem = self._problem or problem
 
-    def difference(
-        self, name: str, name_in_b: str, kl: float | None = None, top1: float | None = None
-    ) -> Difference:
-        problems = [self._problem]
-        if self._non_finite:
-            problems.append(f"{self._non_finite:,} elements differ by being NaN or infinite")
-        problem = "; ".join(filter(None, problems)) or None
-        if not (problem or self._tally.compared):
-            problem = "empty, or without a finite value"
-        if self._non_finite or not self._tally.compared:  # the rest alone would flatter
-            return Difference(name, name_in_b, problem=problem)
-        return Difference(
-            name, name_in_b, **self._tally.to_dict(), kl=kl, top1=top1, problem=problem
-        )
-
-
-def worst_first(differences: Iterable[Difference]) -> list[Difference]:
-    def badness(item: Difference) -> tuple[bool, float]:
-        return item.problem is not None, item.rel_l2 or item.mismatch or 0
-
-    return sorted(differences, key=badness, reverse=True)
+    def result(self) -> Difference:
+        names = self._name, self._name_in_b
+        if self._non_finite:  # figures of the finite elements alone would understate the error
+            return Difference(*names, problem=Unmeasured.NON_FINITE(count=self._non_finite))
+        if not self._errors.compared:
+            return Difference(*names, problem=self._problem or Unmeasured.EMPTY())
+        figures = {**self._errors.to_dict(), "kl": self._scores.kl, "top1": self._scores.top1}
+        return Difference(*names, **figures, problem=self._problem)
 
 
 def _alike(a: Flat, b: Flat) -> bool:

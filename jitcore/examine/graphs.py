@@ -5,9 +5,9 @@ from contextlib import closing
 from pathlib import Path
 
 from jitcore import runtime
-from jitcore.examine.differences import Gauge
-from jitcore.examine.findings import Findings
+from jitcore.examine.differences import DifferenceSum, Observations
 from jitcore.examine.pairing import bridge, paired
+from jitcore.findings.examine import Unmeasured
 from jitcore.graph.footprint import memory_shortage
 from jitcore.optimizer.original import Original
 from jitcore.optimizer.sources import GraphSource
@@ -18,7 +18,7 @@ from jitcore.verify.flow import Flow
 from jitcore.verify.generate import Search
 from jitcore.verify.interface import Feed, counted, feed_text, model_inputs
 from jitcore.verify.latency import one_sample, time_in_turns
-from jitcore.verify.scores import Scores, names_scores
+from jitcore.verify.scores import names_scores
 from jitcore.verify.trial import Trial, Unverifiable, run_trial
 
 _SAME_INPUTS = "give two models that take the same inputs"
@@ -30,7 +30,7 @@ class _Mismatch(Unverifiable):
 
 def compare_graphs(
     a: GraphSource, b: GraphSource, data: Path | None, progress: Progress
-) -> Findings:
+) -> Observations:
     pair = _Pair(a, b, data, progress)
     found = pair.found
     try:
@@ -58,7 +58,7 @@ class _Pair:
         self._samples: Samples | None = None
         ours, theirs = ([value.name or "" for value in x.model.graph.outputs] for x in (a, b))
         self._outputs = paired(ours, theirs)
-        self.found = Findings(
+        self.found = Observations(
             only_in_a=[name for name in ours if name not in self._outputs],
             only_in_b=[name for name in theirs if name not in self._outputs.values()],
         )
@@ -105,22 +105,17 @@ class _Pair:
         if not self._outputs:
             raise _Mismatch("their outputs differ in names and in number", "name them alike")
         self._note_interfaces()
-        gauges = {name: Gauge() for name in self._outputs}
-        scores = {
-            name: Scores(kl=True, top1=True)
+        sums = {
+            name: DifferenceSum(name, other, is_scores=names_scores(name) or names_scores(other))
             for name, other in self._outputs.items()
-            if names_scores(name) or names_scores(other)
         }
         for ours, theirs in self._trial_pairs(a, b):
             for name, other in self._outputs.items():
-                want, got = ours.expected[name], theirs.expected[other]
                 if name in ours.random or other in theirs.random:
-                    gauges[name].note("random from run to run")
-                elif gauges[name].add(want, got) and name in scores:
-                    scores[name].add({name: want}, {name: got})
-        for name, other in self._outputs.items():
-            figures = (scores[name].kl, scores[name].top1) if name in scores else (None, None)
-            self.found.differences.append(gauges[name].difference(name, other, *figures))
+                    sums[name].skip(Unmeasured.RANDOM())
+                else:
+                    sums[name].add(ours.expected[name], theirs.expected[other])
+        self.found.differences = [total.result() for total in sums.values()]
 
     def _trial_pairs(self, a: Session, b: Session) -> Iterator[tuple[Trial, Trial]]:
         """Generated inputs that B refuses are left out, as long as it takes some."""

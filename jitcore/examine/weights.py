@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from jitcore.examine.differences import Gauge
-from jitcore.examine.findings import Findings
+from jitcore.examine.differences import DifferenceSum, Observations
+from jitcore.findings.examine import ComparedOn, NotCompared, ToCompare
 from jitcore.io.safetensors_file import Array, SafetensorsFile
 from jitcore.io.tensors import readers
 from jitcore.passes.workspace import Progress
@@ -17,9 +17,9 @@ _PACKED_SUFFIXES = ("_packed", "_scale")  # what a layout for transformers adds 
 
 def compare_weights(
     a: list[SafetensorsFile], b: list[SafetensorsFile], progress: Progress
-) -> Findings:
+) -> Observations:
     ours, theirs = ({n: r for shard in side for n, r in readers(shard).items()} for side in (a, b))
-    found = Findings(
+    found = Observations(
         only_in_a=[name for name in ours if name not in theirs],
         only_in_b=[name for name in theirs if name not in ours],
     )
@@ -31,19 +31,18 @@ def compare_weights(
         if name.endswith(suffix)
     }
     if packed & {*ours, *theirs}:
-        # The tensors that are left would show no error, and say nothing.
-        found.reason = "one holds weights that are packed for transformers"
-        found.remedy = "see the report of the run that packed them, or load both in transformers"
+        # Only the uncompressed tensors share a name, and their error of zero would mislead.
+        found.reason, found.remedy = NotCompared.PACKED(), ToCompare.SEE_REPORT()
         return found
     if not shared:
-        found.reason = "they have no tensor name in common"
+        found.reason = NotCompared.NO_COMMON_TENSOR()
         return found
     for done, name in enumerate(shared):
         progress("comparing tensors", done, len(shared))
-        gauge = Gauge()
-        gauge.add(flatten(_values(ours[name])), flatten(_values(theirs[name])))
-        found.differences.append(gauge.difference(name, name))
-    found.description = f"{counted(len(shared), 'tensor')}; a checkpoint has no graph to run"
+        total = DifferenceSum(name, name)
+        total.add(flatten(_values(ours[name])), flatten(_values(theirs[name])))
+        found.differences.append(total.result())
+    found.description = ComparedOn.TENSORS(tensors=counted(len(shared), "tensor"))
     return found
 
 

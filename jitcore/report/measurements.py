@@ -1,11 +1,16 @@
 """What a run measured. A new field appears in the JSON report by itself."""
 
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from statistics import median
+from typing import NamedTuple
 
 from jitcore.compress import TensorReport
 from jitcore.config import Config
 from jitcore.passes.workspace import Trial
 from jitcore.verify import Latency, Verification
+from jitcore.verify.scores import names_scores
 
 SCHEMA_VERSION = 1
 
@@ -59,3 +64,32 @@ class Measurements:
     operators_before: dict[str, int] = field(default_factory=dict)
     operators_after: dict[str, int] = field(default_factory=dict)
     bytes_by_type: dict[str, int] = field(default_factory=dict)
+
+
+class TensorErrors(NamedTuple):
+    """The relative L2 errors of the compressed tensors, in brief."""
+
+    median: float
+    worst: float
+    worst_name: str
+
+
+def tensor_errors(report: Measurements) -> TensorErrors | None:
+    errors = [(item.error, item.name) for item in report.tensors if item.error is not None]
+    return TensorErrors(median(error for error, _ in errors), *max(errors)) if errors else None
+
+
+def has_scores(report: Measurements) -> bool:
+    """Whether KL and top-1 mean anything here. For hidden states and embeddings they do not."""
+    asked = report.config.metric in ("kl", "top1")
+    return asked or any(map(names_scores, report.verification.outputs))
+
+
+def left_alone(tensors: Iterable[TensorReport]) -> list[tuple[str, int, int]]:
+    """Each reason for not compressing, with its tensors' count and bytes; most bytes first."""
+    sizes = defaultdict(list)
+    for tensor in tensors:
+        if tensor.reason is not None:
+            sizes[tensor.reason].append(tensor.bytes_after)
+    totals = [(reason, len(each), sum(each)) for reason, each in sizes.items()]
+    return sorted(totals, key=lambda total: -total[2])

@@ -6,7 +6,7 @@ from typing import Any
 from jitcore.report.measurements import Measurements
 from jitcore.report.next_steps import next_steps
 from jitcore.report.plain import plain, plain_fields
-from jitcore.report.summary import as_text
+from jitcore.report.terminal import as_text
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

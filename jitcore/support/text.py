@@ -1,6 +1,18 @@
-"""Wording that reports and the command share."""
+"""Putting numbers, names and tables into text."""
 
+import json
 from collections.abc import Iterable, Sequence
+
+Line = tuple[str, str]
+"""A label and its text."""
+
+NOT_VERIFIED, NOT_COMPARED = "NOT VERIFIED", "NOT COMPARED"
+"""The command shows these in colour."""
+
+
+def as_json(value: object) -> str:
+    """In ASCII, where no name can steer the terminal."""
+    return json.dumps(value, indent=2, allow_nan=False) + "\n"
 
 
 def printable(text: str) -> str:
@@ -21,23 +33,6 @@ def human_bytes(count: int) -> str:
         if abs(count) >= size:
             return f"{count / size:.{digits}f} {unit}"
     return f"{count} B"
-
-
-def change_in_size(before: int, after: int) -> str:
-    return f"{human_bytes(before)} -> {human_bytes(after)} ({size_ratio(before, after)})"
-
-
-def size_ratio(before: int, after: int) -> str:
-    if before == after:
-        return "the same"
-    small, large = sorted((before, after))
-    direction = "smaller" if after < before else "larger"
-    if not small:
-        return direction
-    if large >= 1.5 * small:
-        return f"{large / small:.2f}x {direction}"
-    share = (large - small) / before
-    return f"{share:.1%} {direction}" if share >= 0.001 else "about the same"
 
 
 def shortened(text: str, width: int) -> str:

@@ -1,4 +1,7 @@
 import json
+import re
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -9,20 +12,41 @@ from typer.main import get_command
 
 from jitcore import __version__, optimize
 from jitcore.cli.app import app
-from jitcore.passes import registry
-from tests.cli.kit import jitcore
-from tests.optimizer.test_pipeline import ReluToAbs
+from tests.checkpoints.builders import llama
+from tests.cli.kit import jitcore, layers
 from tests.traps.kit import build, rand
 
 
 @pytest.mark.parametrize("name", get_command(app).commands)
 def test_help_shows_every_text_as_it_was_written(name, monkeypatch):
     monkeypatch.setattr("typer.rich_utils.MAX_WIDTH", 300)
-    command, result = get_command(app).commands[name], jitcore(f"{name} --help")
-    assert result.exit_code == 0
+    command = get_command(app).commands[name]
+    assert jitcore(f"{name} --help").exit_code == 0
     assert name in jitcore("--help").stdout
     for text in (command.help, *(parameter.help for parameter in command.params)):
-        assert text.replace("\\[", "[") in Text.from_ansi(result.stdout).plain
+        assert text.replace("\\[", "[") in help_of(name)
+
+
+def help_of(name):
+    return Text.from_ansi(jitcore(f"{name} --help").stdout).plain
+
+
+@pytest.mark.parametrize("name", ["", *get_command(app).commands])
+def test_help_shows_no_value_for_a_switch(name):
+    assert "--help" in help_of(name)
+    assert "bool" not in help_of(name).lower()
+
+
+@pytest.mark.parametrize("name", ["", "optimize", "compare", "inspect"])
+def test_the_examples_in_help_run(name):
+    onnx.save(layers(), "model.onnx")
+    onnx.save(layers(), "small.onnx")
+    np.savez("samples.npz", x=rand(16, 64))
+    llama(Path("checkpoint"))
+    examples = re.findall(r"^ jitcore (.*)", help_of(name), re.MULTILINE)
+    assert len(examples) >= 2
+    for line in examples:
+        assert jitcore(line).exit_code == 0, line
 
 
 def test_version():
@@ -80,9 +104,26 @@ def test_bad_input_gets_one_message_and_exit_code_2(line, message):
     assert not Path("o.onnx").exists()
 
 
-def test_a_failed_verification_exits_3(monkeypatch):
-    monkeypatch.setattr(registry, "_user_passes", {"relu_to_abs": ReluToAbs()})
-    assert jitcore("optimize in.onnx -o o.onnx").exit_code == 3
+WITH_A_WRONG_PASS = """
+import jitcore, jitcore.cli
+
+@jitcore.register_pass
+class ReluToAbs(jitcore.Pass):
+    name, description, impact = "relu_to_abs", "Is wrong", "low"
+
+    def run(self, model, config):
+        for node in model.graph:
+            node.op_type = node.op_type.replace("Relu", "Abs")
+
+jitcore.cli.main()
+"""
+
+
+def test_a_failed_verification_exits_3():
+    command = [sys.executable, "-c", WITH_A_WRONG_PASS, "optimize", "in.onnx", "-o", "o.onnx"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 3
+    assert done.stderr.startswith("Verification failed")
     assert not Path("o.onnx").exists()
 
 

@@ -8,17 +8,11 @@ import numpy as np
 import onnx
 import pytest
 
-from jitcore.verify import latency
 from tests.checkpoints.builders import llama
 from tests.cli.kit import jitcore, layers, renamed
 from tests.traps.kit import build, f32, rand
 
 SAME = "(float[N,4] x) => (float[N,4] y) { y = Identity(x) }"
-
-
-@pytest.fixture(autouse=True)
-def brief_timing(monkeypatch):
-    monkeypatch.setattr(latency, "_MOST_RUNS", 3)
 
 
 def compared(a, b, flags=""):

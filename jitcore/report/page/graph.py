@@ -3,16 +3,11 @@
 from collections.abc import Iterable
 
 from jitcore.report.measurements import Measurements
-from jitcore.report.page.markup import Child, Html, folded, name, section, table, tag
-from jitcore.report.page.plots import bar_rows, bars, legend, measured
-from jitcore.report.summary import PASS_COLUMNS, pass_cells
+from jitcore.report.page.markup import Child, Html, first_few, folded, name, section, table, tag
+from jitcore.report.page.plots import bar_rows, before_and_after, legend, with_figure
+from jitcore.report.wording import PASS_COLUMNS, error_cells, idle_passes, pass_cells
 
 _MOST_OPERATORS, _MOST_OUTPUTS = 14, 6
-_OUTPUT_FIGURES = {
-    "rel_l2": ("relative L2", ".3g"),
-    "max_abs_error": ("largest difference", ".3g"),
-    "mismatch": ("changed", ".1%"),
-}
 
 
 def operators(report: Measurements) -> Html | None:
@@ -29,16 +24,14 @@ def operators(report: Measurements) -> Html | None:
     def row(op: str) -> tuple[Child, Child]:
         old, new = counts[op]
         figure = f"{old:,}" if old == new else f"{old:,} → {new:,}"
-        return name(op), measured(bars(largest, ("before", old), ("after", new)), figure)
+        return name(op), with_figure(before_and_after(largest, old, new), figure)
 
-    rest = order[_MOST_OPERATORS:]
     decoding = " Decoding compressed weights adds nodes." if _adds_nodes(report) else ""
     return section(
         "Operators",
         f"{report.nodes_before:,} nodes before and {report.nodes_after:,} after.{decoding}",
         legend(("before", "before"), ("after", "after")),
-        rows(order[:_MOST_OPERATORS]),
-        folded(f"{len(rest):,} more", rows(rest)) if rest else None,
+        first_few(order, _MOST_OPERATORS, rows),
     )
 
 
@@ -46,22 +39,20 @@ def outputs(report: Measurements) -> Html | None:
     check = report.verification
     if not check.verified:
         return None
-    order = sorted(check.outputs.items(), key=lambda item: -(item[1]["rel_l2"] or 0))
-    keys = [key for key in _OUTPUT_FIGURES if any(item[key] is not None for _, item in order)]
-    header = ("output", *(_OUTPUT_FIGURES[key][0] for key in keys))
-    rows = [(name(output), *(_figure(item[key], key) for key in keys)) for output, item in order]
-    alignments, rest = "<" + ">" * len(keys), rows[_MOST_OUTPUTS:]
+    order = sorted(check.outputs, key=lambda output: -(check.outputs[output]["rel_l2"] or 0))
+    headings, *cells = error_cells([check.outputs[output] for output in order])
+    rows = [(name(output), *row) for output, row in zip(order, cells, strict=True)]
+    alignments = "<" + ">" * len(headings)
     return section(
         "Outputs",
         f"Both models ran in onnxruntime, on {check.description}.",
-        table(header, rows[:_MOST_OUTPUTS], alignments),
-        folded(f"{len(rest):,} more", table(header, rest, alignments)) if rest else None,
+        first_few(rows, _MOST_OUTPUTS, lambda part: table(("output", *headings), part, alignments)),
     )
 
 
 def passes(report: Measurements) -> Html:
     ran = [pass_cells(item) for item in report.passes if item.applied]
-    idle = [f"{item.name} ({item.reason})" for item in report.passes if not item.applied]
+    idle = idle_passes(report.passes)
     rules = [
         (name(rule), item.name, f"{count:,}")
         for item in report.passes
@@ -72,13 +63,9 @@ def passes(report: Measurements) -> Html:
         "Passes",
         None,
         table(PASS_COLUMNS, ran, "<>>>>") if ran else None,
-        tag("p", "aside", f"Not run: {', '.join(idle)}.") if idle else None,
+        tag("p", "aside", f"Not run: {'; '.join(idle)}.") if idle else None,
         folded("The rules that fired", fired) if rules else None,
     )
-
-
-def _figure(value: float | None, key: str) -> str:
-    return "" if value is None else format(value, _OUTPUT_FIGURES[key][1])
 
 
 def _adds_nodes(report: Measurements) -> bool:

@@ -2,8 +2,8 @@
 
 import html
 import re
-from collections.abc import Iterable, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeAlias, TypeVar
 
 from jitcore.support.text import printable, shortened
 
@@ -16,6 +16,7 @@ class Html(str):
 
 
 Child: TypeAlias = "str | Iterable[Child] | None"
+_Item = TypeVar("_Item")
 
 
 def tag(name: str, css: str = "", /, *children: Child, **attributes: object) -> Html:
@@ -55,6 +56,12 @@ def section(title: str, lead: Child, *body: Child) -> Html:
 
 def folded(title: str, *body: Child) -> Html:
     return tag("details", "", tag("summary", "", title), body)
+
+
+def first_few(items: Sequence[_Item], most: int, show: Callable[[Sequence[_Item]], Html]) -> Child:
+    """Show `most` of the items, and fold the rest away."""
+    rest = items[most:]
+    return show(items[:most]), folded(f"{len(rest):,} more", show(rest)) if rest else None
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Child]], alignments: str) -> Html:

@@ -12,7 +12,7 @@ _LOG_BEYOND = 50  # the ratio of values that a linear axis no longer tells apart
 
 @dataclass(frozen=True)
 class Axis:
-    """From the first tick to the last."""
+    """An axis, which runs from its first tick to its last."""
 
     ticks: Sequence[float]
     label: Callable[[float], str]
@@ -82,6 +82,10 @@ def bars(largest: float, *values: tuple[str, float]) -> Html:
     return tag("svg", "bars", rects, height=len(values) * (thickness + 2) - 2, aria_hidden="true")
 
 
+def before_and_after(largest: float, before: float, after: float) -> Html:
+    return bars(largest, ("before", before), ("after", after))
+
+
 def plot(title: str, y: Axis, x: Axis | None, caption: str, height: int, *marks: Child) -> Html:
     grid = []
     for tick in y.ticks:
@@ -104,7 +108,7 @@ def plot(title: str, y: Axis, x: Axis | None, caption: str, height: int, *marks:
     )
 
 
-def skyline(y: Axis, *series: tuple[str, Sequence[float]]) -> Html:
+def column_chart(y: Axis, *series: tuple[str, Sequence[float]]) -> Html:
     """A column for each value, each series as one path, which stays light with thousands."""
     count = len(series[0][1])
     width = 0.8 if count <= 200 else 1
@@ -138,6 +142,5 @@ def bar_rows(css: str, header: Sequence[str], rows: Iterable[Sequence[Child]]) -
     return tag("div", f"rows {css}", head, body)
 
 
-def measured(drawing: Child, figure: Child) -> Html:
-    """Bars with their figure beside them."""
+def with_figure(drawing: Child, figure: Child) -> Html:
     return tag("div", "measured", drawing, tag("span", "", figure))

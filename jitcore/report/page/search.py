@@ -13,7 +13,7 @@ from jitcore.report.page.plots import (
     linear_axis,
     plot,
 )
-from jitcore.report.summary import metric_name
+from jitcore.report.wording import metric_name
 from jitcore.support.text import counted, human_bytes
 
 _MARGIN = 0.15  # around the points and above the budget, for labels

@@ -1,20 +1,21 @@
 """The section on tensors: their bytes and, after compression, their errors."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from jitcore.compress import TensorReport
 from jitcore.graph.stored import StoredTensor
+from jitcore.report.measurements import left_alone
 from jitcore.report.page.markup import Child, Html, folded, name, section, table, tag
 from jitcore.report.page.plots import (
     bar_rows,
     bars,
+    before_and_after,
     bytes_label,
+    column_chart,
     fitting_axis,
     legend,
-    measured,
     plot,
-    skyline,
+    with_figure,
 )
 from jitcore.support.text import bracketed, counted, human_bytes
 
@@ -50,7 +51,7 @@ def unchanged_tensors(tensors: Sequence[StoredTensor]) -> Html | None:
     rows = (
         (
             _label(tensor.name, f"{tensor.dtype}{bracketed(tensor.shape)}"),
-            measured(bars(by_size[0].bytes, ("after", tensor.bytes)), human_bytes(tensor.bytes)),
+            with_figure(bars(by_size[0].bytes, ("after", tensor.bytes)), human_bytes(tensor.bytes)),
         )
         for tensor in by_size[:_LARGEST]
     )
@@ -73,10 +74,12 @@ def _overview(done: Sequence[TensorReport]) -> Iterator[Html]:
     before, after = [t.bytes_before for t in done], [t.bytes_after for t in done]
     errors = [tensor.error or 0 for tensor in done]
     sizes = fitting_axis([*before, *after], bytes_label)
-    yield plot("Bytes", sizes, None, "", 120, skyline(sizes, ("before", before), ("after", after)))
+    yield plot(
+        "Bytes", sizes, None, "", 120, column_chart(sizes, ("before", before), ("after", after))
+    )
     scale = fitting_axis(errors, "{:.3g}".format)
     order = f"the {len(done):,} compressed tensors, in the model's order"
-    yield plot("Error", scale, None, order, 96, skyline(scale, ("error", errors)))
+    yield plot("Error", scale, None, order, 96, column_chart(scale, ("error", errors)))
 
 
 def _rows(title: str, tensors: Sequence[TensorReport], most_error: float) -> Html:
@@ -87,20 +90,15 @@ def _rows(title: str, tensors: Sequence[TensorReport], most_error: float) -> Htm
         sizes = " → ".join(dict.fromkeys(map(human_bytes, (before, after))))
         return (
             _label(tensor.name, _storage(tensor)),
-            measured(bars(most_bytes, ("before", before), ("after", after)), sizes),
-            measured(bars(most_error, ("error", tensor.error or 0)), _error(tensor)),
+            with_figure(before_and_after(most_bytes, before, after), sizes),
+            with_figure(bars(most_error, ("error", tensor.error or 0)), _error(tensor)),
         )
 
     return bar_rows("three", (title, "Bytes", "Error"), map(row, tensors))
 
 
 def _left_alone(tensors: Sequence[TensorReport]) -> Html | None:
-    counts = Counter(tensor.reason for tensor in tensors if tensor.reason)
-    sizes: Counter[str] = Counter()
-    for tensor in tensors:
-        if tensor.reason:
-            sizes[tensor.reason] += tensor.bytes_after
-    rows = [(why, f"{counts[why]:,}", human_bytes(size)) for why, size in sizes.most_common()]
+    rows = [(why, f"{count:,}", human_bytes(size)) for why, count, size in left_alone(tensors)]
     listed = table(("reason", "tensors", "bytes"), rows, "<>>")
     return folded("Why some were left alone", listed) if rows else None
 

@@ -1,10 +1,9 @@
 """Writing to the terminal. Text is never read as markup, since it holds users' names."""
 
 import io
-import json
 import os
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import IO
 
@@ -13,30 +12,27 @@ from rich.console import Console
 from rich.text import Text
 
 from jitcore.errors import JitcoreError, VerificationError
-from jitcore.support.text import printable
+from jitcore.support.text import NOT_COMPARED, NOT_VERIFIED, Line, as_json, printable
 
 BAD_INPUT, FAILED_VERIFICATION = 2, 3
 
-_WARNINGS = ("NOT VERIFIED", "NOT COMPARED")
 _USUAL_WIDTH, _NARROWEST_TEXT = 80, 20
-
-Pairs = Sequence[tuple[str, str]]
 
 
 def console_for(stream: IO[str] | None) -> Console:
-    """With NO_COLOR it is not bold either."""
+    """Rich keeps bold text under NO_COLOR; this console does not."""
     return Console(
         file=stream or io.StringIO(), color_system=None if os.environ.get("NO_COLOR") else "auto"
     )
 
 
-def show_pairs(pairs: Iterable[tuple[str, str]]) -> None:
+def show_lines(pairs: Sequence[Line]) -> None:
     """Labelled lines. On a terminal a long one wraps under itself; in a pipe it stays whole."""
     console = console_for(sys.stdout)
-    _show(console, _laid_out(console, list(pairs), wrap=console.file.isatty()))
+    _show(console, _laid_out(console, pairs, wrap=console.file.isatty()))
 
 
-def height(pairs: Pairs) -> int:
+def height(pairs: Sequence[Line]) -> int:
     """The rows that labelled lines take on this terminal, or else on one of the usual width."""
     console = console_for(sys.stdout)
     if not console.file.isatty():
@@ -44,8 +40,8 @@ def height(pairs: Pairs) -> int:
     return len(_laid_out(console, pairs, wrap=True))
 
 
-def show_lines(lines: Iterable[str]) -> None:
-    _show(console_for(sys.stdout), [Text(printable(line)) for line in lines])
+def show_text(text: str) -> None:
+    _show(console_for(sys.stdout), [Text(printable(text))])
 
 
 def show_table(lines: Sequence[str]) -> None:
@@ -56,12 +52,7 @@ def show_table(lines: Sequence[str]) -> None:
 
 
 def show_json(value: object) -> None:
-    """In ASCII, where no name can steer the terminal."""
     _write(sys.stdout, as_json(value))
-
-
-def as_json(value: object) -> str:
-    return json.dumps(value, indent=2, allow_nan=False) + "\n"
 
 
 def warn(text: str) -> None:
@@ -84,7 +75,7 @@ def _complain(prefix: str, text: str) -> None:
     _show(console_for(sys.stderr), [Text.assemble((prefix, "bold red"), " ", printable(text))])
 
 
-def _laid_out(console: Console, pairs: Pairs, *, wrap: bool) -> list[Text]:
+def _laid_out(console: Console, pairs: Sequence[Line], *, wrap: bool) -> list[Text]:
     indent = max((len(printable(label)) for label, _ in pairs), default=0) + 2
     room, lines = console.width - indent, []
     for label, text in pairs:
@@ -98,12 +89,12 @@ def _laid_out(console: Console, pairs: Pairs, *, wrap: bool) -> list[Text]:
 
 def _marked(text: str) -> Text:
     value = Text(printable(text))
-    value.highlight_words(_WARNINGS, "bold yellow")
+    value.highlight_words([NOT_VERIFIED, NOT_COMPARED], "bold yellow")
     return value
 
 
 def _show(console: Console, lines: Sequence[Text]) -> None:
-    """Rich only renders, since it would end the process at a closed pipe."""
+    """Rich renders but does not write, since it would end the process at a closed pipe."""
     stream, styled = console.file, console.color_system is not None
     if not styled or console.legacy_windows:
         _write(stream, "".join(f"{line.plain}\n" for line in lines))

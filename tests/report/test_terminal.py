@@ -1,26 +1,24 @@
-"""The terminal report: one screen, and advice that fits the run."""
-
-import json
-import re
+import dataclasses
 import textwrap
 from pathlib import Path
 
-import numpy as np
-import onnx
 import pytest
 
-from jitcore.cli.screen import show_on_one_screen
-from jitcore.report.summary import grouped
+from jitcore import optimize
+from jitcore.cli.console import height, show_lines
+from jitcore.findings import Code
+from jitcore.report.terminal import one_screen
 from tests.checkpoints.builders import llama
-from tests.cli.kit import jitcore, layers
-from tests.traps.kit import rand
+from tests.cli.kit import jitcore
 
 
-@pytest.fixture(autouse=True)
-def models(folder):
-    onnx.save(layers("last_hidden_state"), "states.onnx")
-    onnx.save(layers("logits"), "logits.onnx")
-    np.savez("x.npz", x=rand(16, 64))
+class ToyNote(Code):
+    ODD = "Output {name} is odd."
+    EVEN = "Output {name} is even."
+
+
+def with_notes(notes):
+    return dataclasses.replace(optimize("states.onnx").report, notes=notes)
 
 
 def rows(text):
@@ -50,13 +48,6 @@ def test_a_report_fits_one_screen_and_leads_with_what_matters(line, advice):
     assert advice in text
 
 
-def test_a_suggested_budget_gives_a_smaller_model():
-    line = "optimize logits.onnx -o o.onnx --data x.npz --json --max-error"
-    first = json.loads(jitcore(f"{line} 2%").stdout)
-    budget = re.match(r"--max-error (\S+)", first["next_steps"][0])[1]
-    assert json.loads(jitcore(f"{line} {budget}").stdout)["bytes_after"] < first["bytes_after"]
-
-
 @pytest.mark.parametrize(
     ("line", "shown"),
     [("states.onnx", False), ("logits.onnx", True), ("states.onnx --metric kl", True)],
@@ -68,13 +59,18 @@ def test_kl_and_top_answers_are_shown_only_for_scores(line, shown):
 
 def test_notes_that_do_not_fit_are_counted(capsys):
     notes = [f"note {number} " * 12 for number in range(50)]
-    show_on_one_screen([("Verified", "yes")], notes, ["table"])
+    lines, table = one_screen(with_notes(notes), ["o.onnx"], height)
+    show_lines(lines)
     text = capsys.readouterr().out
     shown = sum(note.strip() in text for note in notes)
     assert 20 <= rows(text) < 24
     assert f"And {50 - shown} more" in text
+    assert table == []
 
 
-def test_notes_that_differ_only_in_names_are_one():
-    notes = [f"Output 'present.{number}' is odd." for number in range(60)]
-    assert grouped([*notes, "Other."]) == [f"{notes[0]} (59 more like this.)", "Other."]
+def test_notes_of_one_code_are_one_line_whatever_their_values():
+    odd = [ToyNote.ODD(name="x" * length) for length in range(1, 61)]
+    others = [ToyNote.EVEN(name="y"), "Step 1.", "Step 2.", "Step 3."]
+    lines = str(with_notes([*odd, *others])).splitlines()
+    notes = [line.removeprefix("Note").strip() for line in lines if line.startswith("Note")]
+    assert notes == ["Output x is odd. (59 more like this.)", *others]

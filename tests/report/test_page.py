@@ -6,7 +6,6 @@ from collections import defaultdict
 from html.parser import HTMLParser
 from pathlib import Path
 
-import numpy as np
 import onnx
 import pytest
 from hypothesis import given
@@ -53,9 +52,7 @@ def test_a_lossless_page_has_bytes_and_operators_and_fetches_nothing(tmp_path):
 
 
 def test_the_search_plot_puts_each_plan_on_its_side_of_the_budget():
-    onnx.save(layers(), "in.onnx")
-    np.savez("x.npz", x=rand(16, 64))
-    page, report = page_of("in.onnx -o o.onnx --data x.npz --max-error 2%")
+    page, report = page_of("logits.onnx -o o.onnx --data x.npz --max-error 2%")
     limit = float(page.find("line", "limit")[0]["y1"][:-1])
     within, over, chosen = (
         [float(item["cy"][:-1]) for item in page.find("circle", css)]
@@ -64,6 +61,15 @@ def test_the_search_plot_puts_each_plan_on_its_side_of_the_budget():
     assert len(within) + len(over) == len(report["trials"])
     assert max(over) < limit <= min(within)
     assert chosen[0] in within
+
+
+def test_the_cards_show_the_report_s_figures():
+    page, report = page_of("logits.onnx -o o.onnx --weights int8 --benchmark")
+    check, latency = report["verification"], report["latency"]
+    assert len(page.find("div", "card")) == 4
+    assert f"Error{check['rel_l2']:.3g}relative L2, {check['kl']:.3g} KL" in page.text
+    assert f"Latency{latency['after_ms']:.3g} msfrom {latency['before_ms']:.3g} ms" in page.text
+    assert latency["description"] in page.text
 
 
 def test_a_checkpoint_is_marked_not_verified():

@@ -1,0 +1,53 @@
+"""What `compare` says of two models, A and B."""
+
+from jitcore.findings import Code
+
+
+class ComparedOn(Code):
+    GENERATED = "{sets}"
+    TENSORS = "{tensors}; a checkpoint has no graph to run"
+
+
+class NotCompared(Code):
+    """Why two models were not compared at all."""
+
+    ONE_CHECKPOINT = "one is a checkpoint, which has no graph to run"
+    PACKED = "one holds weights that are packed for transformers"
+    NO_COMMON_TENSOR = "they have no tensor name in common"
+    NO_MEMORY = "both do not fit in memory: {shortage}"
+    CANNOT_LOAD = "onnxruntime cannot load {model}: {error}"
+    MISSING_INPUT = "B needs the input {name!r}, which A lacks"
+    OTHER_OUTPUTS = "their outputs differ in names and in number"
+    A_REFUSES = "A does not run on the samples ({feed}): {error}"
+    B_REFUSES = "B does not run on {feed}: {error}"
+    B_FAILS = "B does not run: {error}"
+    FAULT = "{error}"
+
+
+class ToCompare(Code):
+    """The remedies, each of which follows "To compare, "."""
+
+    EXPORT = "export it to ONNX"
+    SEE_REPORT = "see the report of the run that packed them, or load both in transformers"
+    FREE_MEMORY = "free some memory"
+    OTHER_RUNTIME = "run both in the runtime that you deploy to"
+    SAME_INPUTS = "give two models that take the same inputs"
+    SAME_OUTPUTS = "name them alike"
+    CHECK_SAMPLES = "check the samples' shapes and ranges"
+
+
+class Unmeasured(Code):
+    """What the figures of one output or tensor leave out."""
+
+    OTHER_FORM = "{a:.100} in A, {b:.100} in B"
+    RANDOM = "random from run to run"
+    NON_FINITE = "{count:,} elements differ by being NaN or infinite"
+    EMPTY = "empty, or without a finite value"
+
+
+class CompareNote(Code):
+    INPUT_BY_POSITION = "Input {a!r} of A was paired with {b!r} of B, by position."
+    OUTPUT_BY_POSITION = "Output {a!r} of A was paired with {b!r} of B, by position."
+    UNUSED_INPUT = "B has no input {name!r}."
+    OTHER_TYPE = "Input {name!r} is {a} in A, {b} in B."
+    NOT_TIMED = "The models could not be timed: {error}"

@@ -1,0 +1,29 @@
+"""What a report suggests trying next. `{data}` is the flag for samples, where the run had none."""
+
+from jitcore.findings import Code
+
+
+class NextStep(Code):
+    COMPARE = "jitcore compare ORIGINAL RESULT runs both models and shows the error."
+    CAP_ERROR = "The error is large. Test your task, or cap it: {data}--max-error 5%."
+    GIVE_SAMPLES = "--data SAMPLES calibrates on real inputs, and shows the error on them."
+
+    LOWER_LEVEL = "The result was slower here. Time -O {level} too."
+    NO_ACTIVATIONS = "The result was slower here. Time it without --activations."
+    FLOAT_MATMUL = "The result was slower here. --float-matmul decodes the weights once, at load."
+
+    ADMIT_PLAN = "--max-error {budget:g} admits a plan of {size} that was tried."
+    RAISE_BUDGET = "--max-error {budget:g} leaves more room for int4."
+    COMPRESS = "--weights int8 stores the {size} of {dtype} in about {share}."
+    SEARCH = "{data}--max-error {budget:g} looks for a smaller mix of int4 and int8."
+    SEARCH_INSTEAD = (
+        "{data}--max-error {budget:g}, in place of --weights, looks for a smaller mix of int4 "
+        "and int8."
+    )
+
+    FUSE = "-O 2 also fuses operators and removes Transposes."
+    BENCHMARK = "--benchmark times both models."
+
+    EXCLUDE_WORST = "--exclude {pattern} keeps the worst tensor in float."
+    HALVE = "--weights {format} about halves the compressed tensors, at a larger error."
+    WIDEN = "If your task suffers, --weights int8 has a smaller error."

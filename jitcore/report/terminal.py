@@ -1,0 +1,98 @@
+"""The terminal view: a report as labelled lines and a table of passes."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from jitcore.report import wording
+from jitcore.report.measurements import Measurements, tensor_errors
+from jitcore.report.next_steps import next_steps
+from jitcore.support.text import NOT_VERIFIED, Line, columns, printable, shortened
+from jitcore.verify import Verification
+
+_SCREEN_ROWS = 23  # of 24, since the next prompt takes one
+_LONGEST_NOTE = 400
+
+
+def as_text(report: Measurements) -> str:
+    """The whole report, however long."""
+    pairs = [*_essentials(report), *note_lines(wording.all_notes(report))]
+    lines = [f"{label:<10}{printable(text)}" for label, text in pairs]
+    return "\n".join([*lines, "", *_pass_table(report)])
+
+
+def one_screen(
+    report: Measurements, written: Iterable[object], height: Callable[[Sequence[Line]], int]
+) -> tuple[list[Line], list[str]]:
+    """The lines and the table that fit. `height` gives the rows that lines take when wrapped.
+
+    The table gives way to the notes. Notes that still do not fit are counted.
+    """
+    essentials = [*_essentials(report), ("Wrote", ", ".join(map(str, written)))]
+    notes = [(label, _clipped(note)) for label, note in note_lines(wording.all_notes(report))]
+    lines, shown = [*essentials, *notes], len(notes)
+    while shown > 1 and height(lines) > _SCREEN_ROWS:
+        shown = min(shown - 1, _SCREEN_ROWS)
+        rest = ("Note", f"And {len(notes) - shown:,} more, which --report and --json include.")
+        lines = [*essentials, *notes[:shown], rest]
+    table = _pass_table(report)
+    # An empty label is two columns wide, and a row of the table has none.
+    table_rows = 1 + height([("", row[2:]) for row in table])
+    return lines, table if height(lines) + table_rows <= _SCREEN_ROWS else []
+
+
+def verdict(check: Verification) -> str:
+    if check.verified:
+        return f"yes, on {wording.verified_on(check)}"
+    return f"{NOT_VERIFIED}: {wording.reason_and_remedy(check.reason, check.remedy, 'verify')}"
+
+
+def change_line(change: wording.Change) -> Line:
+    ratio = f" ({change.ratio})" if change.ratio else ""
+    method = f", {change.method}" if change.method else ""
+    values = f"{change.show(change.before)} -> {change.show(change.after)}"
+    return change.label, f"{values}{ratio}{method}"
+
+
+def note_lines(notes: Iterable[str]) -> list[Line]:
+    return [("Note", note) for note in wording.grouped(notes)]
+
+
+def under_one_label(label: str, texts: Iterable[str]) -> list[Line]:
+    return [("" if number else label, text) for number, text in enumerate(texts)]
+
+
+def _essentials(report: Measurements) -> Iterator[Line]:
+    """What matters most comes first: size, error, verification, and what to try next."""
+    check = report.verification
+    yield change_line(wording.size_change(report.bytes_before, report.bytes_after))
+    if error := _error_text(report):
+        yield "Error", error
+    if (budget := report.config.max_error) is not None and check.error is not None:
+        plans = f", after trying {len(report.trials)} plans" if len(report.trials) > 1 else ""
+        yield "Budget", f"{check.error:.3g} of {budget:g} by {wording.metric_name(report)}{plans}"
+    yield "Verified", verdict(check)
+    yield from map(change_line, wording.running_costs(report))
+    yield from under_one_label("Next", next_steps(report))
+    if report.nodes_before:
+        yield change_line(wording.node_change(report.nodes_before, report.nodes_after))
+    if report.tensors:
+        yield "Weights", wording.weights_text(report)
+
+
+def _error_text(report: Measurements) -> str | None:
+    kind = wording.lossy_or_lossless(report)
+    if figures := wording.output_errors(report):
+        return f"{', '.join(map(str, figures))} ({kind})"
+    if errors := tensor_errors(report):
+        worst = f"at most {errors.worst:.3g} ({shortened(errors.worst_name, 50)})"
+        return f"{errors.median:.3g} relative L2 in the median tensor, {worst}"
+    return f"none in the outputs ({kind})" if report.verification.verified else None
+
+
+def _pass_table(report: Measurements) -> list[str]:
+    ran = [wording.pass_cells(item) for item in report.passes if item.applied]
+    idle = (printable(f"not run: {text}") for text in wording.idle_passes(report.passes))
+    return [*(columns([wording.PASS_COLUMNS, *ran], "<>>>>") if ran else []), *idle]
+
+
+def _clipped(note: str) -> str:
+    return note if len(note) <= _LONGEST_NOTE else f"{note[:_LONGEST_NOTE]}..."

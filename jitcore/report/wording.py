@@ -1,0 +1,170 @@
+"""Measurements in words, as the terminal, the page and `compare` all put them."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from jitcore.findings import code_of
+from jitcore.report.measurements import Measurements, PassReport, has_scores, left_alone
+from jitcore.support.text import human_bytes
+from jitcore.verify import Latency, Verification
+
+PASS_COLUMNS = ("pass", "removed", "modified", "saved", "seconds")
+
+_FEW_ALIKE = 2
+_ERROR_COLUMNS = {
+    "rel_l2": ("rel. L2", ".3g"),
+    "max_abs_error": ("max abs", ".3g"),
+    "mismatch": ("changed", ".1%"),
+    "kl": ("KL", ".3g"),
+    "top1": ("top-1 diff", ".1%"),
+}
+
+
+@dataclass(frozen=True)
+class Change:
+    """A quantity before and after: a line in the terminal, and a card on the page."""
+
+    label: str
+    before: float
+    after: float
+    show: Callable[[Any], str]
+    ratio: str | None = None
+    method: str | None = None
+    """How it was measured, where that is not obvious."""
+
+
+def size_change(before: int, after: int) -> Change:
+    return Change("Size", before, after, human_bytes, _size_ratio(before, after))
+
+
+def node_change(before: int, after: int) -> Change:
+    return Change("Nodes", before, after, "{:,}".format)
+
+
+def latency_change(latency: Latency) -> Change:
+    times, ratio = (latency.before_ms, latency.after_ms), f"speed-up {latency.speedup:.2f}x"
+    return Change("Latency", *times, _milliseconds, ratio, latency.description)
+
+
+def running_costs(report: Measurements) -> Iterator[Change]:
+    """What was measured while both models ran. Every view shows each of these."""
+    if report.latency:
+        yield latency_change(report.latency)
+
+
+class Figure(NamedTuple):
+    """A number as it is shown, and the words that follow it."""
+
+    number: str
+    meaning: str
+
+    def __str__(self) -> str:
+        return f"{self.number} {self.meaning}"
+
+
+def output_errors(report: Measurements) -> list[Figure]:
+    check, scores = report.verification, has_scores(report)
+    figures = [] if check.rel_l2 is None else [Figure(f"{check.rel_l2:.3g}", "relative L2")]
+    if scores and check.kl is not None:
+        figures.append(Figure(f"{check.kl:.3g}", "KL"))
+    changed = [share for item in check.outputs.values() if (share := item["mismatch"]) is not None]
+    if scores and check.top1 is not None:
+        figures.append(Figure(f"{check.top1:.1%}", "of top answers differ"))
+    elif changed:
+        figures.append(Figure(f"{max(changed):.1%}", "of labels differ"))
+    return figures
+
+
+def error_cells(errors: Sequence[Mapping[str, Any]]) -> list[list[str]]:
+    """Headings, then a row for each output or tensor. A figure that none has gets no column."""
+    keys = [key for key in _ERROR_COLUMNS if any(item.get(key) is not None for item in errors)]
+
+    def cell(value: float | None, key: str) -> str:
+        return "-" if value is None else format(value, _ERROR_COLUMNS[key][1])
+
+    rows = ([cell(item[key], key) for key in keys] for item in errors)
+    return [[_ERROR_COLUMNS[key][0] for key in keys], *rows]
+
+
+def pass_cells(item: PassReport) -> tuple[str, ...]:
+    counts = f"{item.operations_removed:,}", f"{item.operations_modified:,}"
+    return item.name, *counts, human_bytes(item.size_reduction_bytes), f"{item.seconds:.2f}"
+
+
+def idle_passes(passes: Iterable[PassReport]) -> list[str]:
+    """The passes that did not run, those with the same reason together."""
+    idle = defaultdict(list)
+    for item in passes:
+        if not item.applied:
+            idle[item.reason].append(item.name)
+    return [f"{', '.join(names)} ({reason})" for reason, names in idle.items()]
+
+
+def weights_text(report: Measurements) -> str:
+    formats = Counter(tensor.format for tensor in report.tensors if tensor.reason is None)
+    parts = [f"{count:,} to {name}" for name, count in formats.items()] or ["none compressed"]
+    if calibrated := sum(tensor.calibrated for tensor in report.tensors):
+        parts.append(f"{calibrated:,} calibrated")
+    if integer := sum(tensor.activations is not None for tensor in report.tensors):
+        parts.append(f"{integer:,} with 8-bit activations")
+    if kept := left_alone(report.tensors):
+        reasons, counts, sizes = zip(*kept, strict=True)
+        parts.append(f"{sum(counts):,} left alone ({human_bytes(sum(sizes))})")
+        if sum(sizes) > report.bytes_after / 5:
+            parts.append(f"mostly as: {reasons[0]}")
+    return ", ".join(parts)
+
+
+def all_notes(report: Measurements) -> list[str]:
+    return [*report.notes, *report.verification.notes]
+
+
+def grouped(notes: Iterable[str]) -> list[str]:
+    """Count the notes of one code: a decoder has dozens of outputs, and may earn one for each."""
+    alike = defaultdict(list)
+    for note in notes:
+        alike[code_of(note) or note].append(note)
+    shown = []
+    for group in alike.values():
+        many = len(group) > _FEW_ALIKE
+        shown += [f"{group[0]} ({len(group) - 1} more like this.)"] if many else group
+    return shown
+
+
+def lossy_or_lossless(report: Measurements) -> str:
+    return "lossless" if report.precision_preserved else "lossy"
+
+
+def metric_name(report: Measurements) -> str:
+    metric = report.config.metric
+    return metric if isinstance(metric, str) else getattr(metric, "__name__", "a function")
+
+
+def verified_on(check: Verification) -> str:
+    """Without the shapes of generated inputs, which the full report keeps."""
+    return check.description.partition(" (")[0]
+
+
+def reason_and_remedy(reason: str | None, remedy: str | None, aim: str) -> str:
+    """Two sentences, of which the second begins "To AIM". A library's message may end in a stop."""
+    advice = f" To {aim}, {remedy.rstrip('.')}." if remedy else ""
+    return f"{(reason or '').rstrip('.')}.{advice}"
+
+
+def _size_ratio(before: int, after: int) -> str:
+    if before == after:
+        return "the same"
+    small, large = sorted((before, after))
+    direction = "smaller" if after < before else "larger"
+    if not small:
+        return direction
+    if large >= 1.5 * small:
+        return f"{large / small:.2f}x {direction}"
+    share = (large - small) / before
+    return f"{share:.1%} {direction}" if share >= 0.001 else "about the same"
+
+
+def _milliseconds(value: float) -> str:
+    return f"{value:,.0f} ms" if value >= 100 else f"{value:.3g} ms"
