@@ -6,8 +6,9 @@ import numpy as np
 import onnx.parser
 import pytest
 
-from jitcore import runtime
-from jitcore.runtime import RunError, Session
+from jitcore.runtime import NotEnoughMemory, RunError, Runtime
+
+CPU = Runtime()
 
 
 def model(text, opset=21):
@@ -22,7 +23,7 @@ def test_runs_bytes_and_files_and_names_the_outputs(tmp_path):
     path = tmp_path / "modèle 1.ort"
     path.write_bytes(model(NEG))
     for source in (model(NEG), path):
-        result = Session(source, threads=1).run({"x": np.float32([1, -2])})
+        result = Runtime(threads=1).session(source).run({"x": np.float32([1, -2])})
         assert {name: y.tolist() for name, y in result.items()} == {"y": [-1, 2]}
 
 
@@ -35,12 +36,15 @@ def test_a_path_need_not_be_utf8(external, tmp_path):
     onnx.save(proto, tmp_path / "a" / "m", save_as_external_data=external, location="w")
     folder = (tmp_path / "a").rename(tmp_path / "mod\udce8les")
     path = (folder / "m").rename(folder / "mod\udce8le.onnx")
-    assert Session(path).run({"x": np.float32([1])})["y"].tolist() == [2] * 512
+    assert CPU.session(path).run({"x": np.float32([1])})["y"].tolist() == [2] * 512
 
 
 def test_takes_any_byte_order_strides_and_numpy_scalars():
-    assert Session(model(NEG)).run({"x": np.arange(4, dtype=">f4")[::-2]})["y"].tolist() == [-3, -1]
-    assert Session(model(NEG.replace("[N]", ""))).run({"x": np.float32(2)})["y"] == -2
+    assert CPU.session(model(NEG)).run({"x": np.arange(4, dtype=">f4")[::-2]})["y"].tolist() == [
+        -3,
+        -1,
+    ]
+    assert CPU.session(model(NEG.replace("[N]", ""))).run({"x": np.float32(2)})["y"] == -2
 
 
 @pytest.mark.parametrize("shape", [(), (0,), (3,), (3, 5)])
@@ -54,7 +58,7 @@ def test_takes_any_byte_order_strides_and_numpy_scalars():
 )
 def test_ml_dtypes_go_in_and_come_out(name, code, dtype, shape):
     dims = str(list(shape)) if shape else ""
-    session = Session(
+    session = CPU.session(
         model(f"""({name}{dims} x, float{dims} z) => ({name}{dims} narrow, float{dims} wide) {{
             wide = Cast<to = 1>(x)
             narrow = Cast<to = {code}>(z)
@@ -70,7 +74,7 @@ def test_ml_dtypes_go_in_and_come_out(name, code, dtype, shape):
 
 def test_weights_can_be_replaced():
     source = model("(float[2] x) => (float[2] y) <float[2] w = {1, 2}> { y = Add(x, w) }")
-    session = Session(source, weights={"w": np.float32([5, 0, 6])[::2]})
+    session = CPU.session(source, weights={"w": np.float32([5, 0, 6])[::2]})
     assert session.run({"x": np.float32([1, 1])})["y"].tolist() == [6, 7]
 
 
@@ -91,24 +95,59 @@ RESHAPE = "(float[N] x) => (float[2] y) <int64[1] s = {2}> { y = Reshape(x, s) }
 )
 def test_a_failure_is_one_quiet_line(source, feed, cause, capfd):
     with pytest.raises(RunError, match=cause) as caught:
-        Session(source).run(feed)
+        CPU.session(source).run(feed)
     for noise in ("\n", "ONNXRuntimeError", "onnxruntime::", ".cc:", ".h:"):
         assert noise not in str(caught.value)
     assert capfd.readouterr() == ("", "")
 
 
+@pytest.mark.parametrize("in_process", [False, True])
+def test_running_out_of_memory_has_its_own_class(in_process):
+    huge = model("(int64[1] s) => (float[N] y) { y = ConstantOfShape(s) }")
+    with CPU.session(huge, in_process=in_process) as session, pytest.raises(NotEnoughMemory):
+        session.run({"s": np.int64([2**58])})
+
+
+@pytest.mark.parametrize("in_process", [False, True])
+def test_a_missing_provider_is_an_error_and_no_fallback(in_process):
+    with pytest.raises(
+        RunError, match=r"no AbacusExecutionProvider; it has .*CPUExecutionProvider"
+    ):
+        Runtime("AbacusExecutionProvider").session(model(NEG), in_process=in_process)
+
+
+@pytest.mark.parametrize("provider", CPU.available_providers)
+def test_the_provider_and_the_threads_reach_onnxruntime(provider, monkeypatch):
+    import onnxruntime
+
+    made = []
+
+    class Watched(onnxruntime.InferenceSession):
+        def __init__(self, *arguments, **options):
+            super().__init__(*arguments, **options)
+            made.append((self.get_providers()[0], self.get_session_options().intra_op_num_threads))
+
+    monkeypatch.setattr(onnxruntime, "InferenceSession", Watched)
+    try:
+        Runtime(provider, threads=3).session(model(NEG), in_process=True).close()
+    except RunError:
+        assert provider != CPU.provider  # its device is missing
+    else:
+        assert made == [(provider, 3)]
+
+
 def test_max_opset_is_the_last_that_loads():
-    Session(model(NEG, runtime.max_opset()))
+    CPU.session(model(NEG, CPU.max_opset))
     with pytest.raises(RunError):
-        Session(model(NEG, runtime.max_opset() + 1))
-    assert "CPUExecutionProvider" in runtime.providers()
+        CPU.session(model(NEG, CPU.max_opset + 1))
+    assert "CPUExecutionProvider" in CPU.available_providers
 
 
 def test_without_onnxruntime(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    assert (runtime.version(), runtime.max_opset(), runtime.providers()) == (None, None, [])
+    assert (CPU.version, CPU.max_opset, CPU.available_providers) == (None, None, [])
     with pytest.raises(RunError, match="not installed"):
-        Session(model(NEG))
+        CPU.session(model(NEG))
 
 
 def test_onnxruntime_is_imported_on_first_use():

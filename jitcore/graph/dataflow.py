@@ -6,6 +6,7 @@ from functools import cached_property
 
 import onnx_ir as ir
 
+from jitcore.graph.nodes import attribute, bodies_of, optional, subgraphs_of
 from jitcore.graph.operators import RANDOM
 
 _QUANTIZERS = frozenset(
@@ -35,9 +36,7 @@ class DataFlow:
 
     def __init__(self, model: ir.Model) -> None:
         self.model = model
-        self.nodes = list(model.graph.all_nodes())
-        for function in model.functions.values():
-            self.nodes += function.all_nodes()
+        self.nodes = [node for body in bodies_of(model) for node in body.all_nodes()]
         # A value that enters or leaves a function goes by another name on the other side.
         self.aliases: dict[ir.Value, list[ir.Value]] = defaultdict(list)
         self.arguments: dict[ir.Value, ir.Value] = {}  # aliases reversed, for one of the calls
@@ -91,7 +90,7 @@ class DataFlow:
         """Return the outputs that follow arithmetic in `dtype`. Storage in it does not count."""
         typed = [value for value in self.model.graph.inputs if value.dtype == dtype]
         for node in self.nodes:
-            if node.op_type == "Cast" and _cast_target(node) == dtype:
+            if node.op_type == "Cast" and attribute(node, "to") == dtype:
                 typed += node.outputs
             typed += [v for v in node.inputs if v and v.is_initializer() and v.dtype == dtype]
         readers = {node for value in set(typed) for node, _ in value.uses()}
@@ -134,10 +133,7 @@ class DataFlow:
                 if source is not None:
                     self.aliases[source].append(target)
                     self.arguments[target] = source
-        for attribute in node.attributes.values():
-            if attribute.type != ir.AttributeType.GRAPH or attribute.is_ref():
-                continue
-            body = attribute.as_graph()
+        for body in subgraphs_of(node):
             for source in filter(None, node.inputs):
                 self._links[source].extend(body.inputs)
             for i, result in enumerate(body.outputs):
@@ -153,10 +149,5 @@ def _results(nodes: Iterable[ir.Node]) -> list[ir.Value]:
 
 
 def _is_random(node: ir.Node) -> bool:
-    may_train = node.op_type == "Dropout" and len(node.inputs) > 2 and node.inputs[2] is not None
+    may_train = node.op_type == "Dropout" and optional(node, 2) is not None
     return may_train or node.op_type in RANDOM
-
-
-def _cast_target(node: ir.Node) -> object:
-    target = node.attributes.get("to")
-    return None if target is None else target.value

@@ -9,6 +9,7 @@ from typing import Any
 import onnx_ir as ir
 
 from jitcore.graph.dataflow import DataFlow
+from jitcore.graph.nodes import optional
 from jitcore.samples.inputs import Input, is_float
 
 # Operators whose result holds elements of their first input, unchanged.
@@ -178,7 +179,7 @@ def _axis_sizes(start: ir.Value, flow: DataFlow) -> dict[int, int]:
     while pending:
         value, axes = pending.pop()
         for node, slot in value.uses():
-            result, weight = node.outputs[0], node.inputs[1] if len(node.inputs) > 1 else None
+            result, weight = node.outputs[0], optional(node, 1)
             if slot or result in seen:
                 continue
             seen.add(result)
@@ -216,6 +217,7 @@ def _size(value: ir.Value | None, axis: int, flow: DataFlow) -> int | None:
 
 
 def _constant(value: ir.Value | None) -> ir.TensorProtocol | None:
+    """Unlike a rewrite, a guess at inputs may take an input's default for a constant."""
     if value is None:
         return None
     node = value.producer()
@@ -226,5 +228,6 @@ def _constant(value: ir.Value | None) -> ir.TensorProtocol | None:
 
 
 def _integer(node: ir.Node, name: str, default: int) -> int:
+    """Inside a function, an attribute may only refer to the caller's, and have no value."""
     attribute = node.attributes.get(name)
     return attribute.value if attribute and isinstance(attribute.value, int) else default

@@ -15,6 +15,8 @@ _WORDS = ["alpha", "The quick brown fox", "naïve", "42"]
 
 
 class Spread(enum.Enum):
+    """The range that values are drawn from. A model that refuses one may take another."""
+
     USUAL = enum.auto()
     POSITIVE = enum.auto()  # for logarithms and roots; nothing masked; integers 0 and 1
     SMALL = enum.auto()  # for models that overflow; masks inverted; integers 0

@@ -9,8 +9,7 @@ import pytest
 from onnx import helper
 
 import jitcore
-from jitcore import runtime
-from jitcore.graph import evaluate
+from jitcore.runtime import Runtime
 from tests.faults import kit
 from tests.graphs import ops
 from tests.traps.kit import build
@@ -30,12 +29,25 @@ def test_a_division_without_a_result_stays(op, kind, divisor, folds):
     assert (op[:3] not in ops(result.model)) == folds
 
 
-def test_small_safe_constants_start_no_process(monkeypatch):
-    monkeypatch.setattr(runtime, "Session", None)
+@pytest.fixture
+def sessions(monkeypatch):
+    """Where each session was asked to run, in order."""
+    places, real = [], Runtime.session
+
+    def session(runtime, model, **options):
+        places.append("here" if options.get("in_process") else "worker")
+        return real(runtime, model, **options)
+
+    monkeypatch.setattr(Runtime, "session", session)
+    return places
+
+
+def test_small_safe_constants_start_no_process(sessions):
     body = "t = Tile(a, n) p = Pow(t, t) c = Cos(p) m = MatMul(c, c) q = Erf(m)"
     model = added(body, a=np.float32([1, 2]), n=np.int64([3]))
     result = jitcore.optimize(model, verify=False)
     assert (ops(result.model), result.report.rules_left_out) == (["Add"], {})
+    assert set(sessions) == {"here"}
 
 
 def loop(inner, start="z", name="q"):
@@ -48,26 +60,25 @@ def looping(body, turns):
     return added(body, n=np.int64(turns), go=np.True_, z=np.float32([1]))
 
 
-def test_a_short_loop_folds_in_a_worker():
+def test_a_short_loop_folds_in_a_worker(sessions):
     result = jitcore.optimize(looping(loop("q_e = Add(q_a, q_a)"), 5), verify=False)
     assert ops(result.model) == ["Add"]
     assert onnx.numpy_helper.to_array(result.model.graph.initializer[0]) == 32
+    assert sessions.count("worker") == 1
 
 
 @kit.on_x86
 @pytest.mark.slow
-def test_crashes_inside_loops_are_not_repeated_without_end(monkeypatch):
+def test_crashes_inside_loops_are_not_repeated_without_end(sessions):
     body = "{0}_q = Div(lowest, divisor) {0}_e = Cast<to = 1>({0}_q)"
     loops = " ".join(loop(body.format(name), name=name) for name in "abcde")
     constants = {"n": np.int64(1), "go": np.True_, "z": np.float32([1])}
     model = added(
         f"{loops} q = Sum(a, b, c, d, e)", lowest=kit.LOWEST, divisor=np.int32([-1]), **constants
     )
-    tried, real = [], evaluate._in_runtime
-    monkeypatch.setattr(evaluate, "_in_runtime", lambda *given: tried.append(1) or real(*given))
     config = jitcore.Config(dead_code_elimination=False)
     assert ops(jitcore.optimize(model, config=config, verify=False).model).count("Loop") == 5
-    assert len(tried) == 3
+    assert sessions.count("worker") == 3
 
 
 def functions(count, body, last="b = Sin(a)"):

@@ -12,12 +12,13 @@ import pytest
 
 from jitcore import runtime
 from jitcore.errors import InvalidValue
-from jitcore.runtime import Fault, Killed, Limits, RunError, Session, TimedOut
+from jitcore.runtime import Fault, Killed, Limits, RunError, Runtime, TimedOut
 from tests.faults import kit
 from tests.faults.kit import DIVIDE, LOWEST, NEG, on_linux, on_x86, pid_of
 from tests.traps.kit import build
 
 BYTES = NEG.SerializeToString()
+open_session = Runtime().session
 
 
 def assert_negates(session, size=3):
@@ -29,7 +30,7 @@ def assert_negates(session, size=3):
 
 @on_x86
 def test_a_crash_is_a_quiet_error_and_the_session_goes_on(capfd):
-    session = Session(DIVIDE.SerializeToString())
+    session = open_session(DIVIDE.SerializeToString())
     with pytest.raises(Fault, match="SIGFPE"):
         session.run({"a": LOWEST, "b": np.int32([-1])})
     assert session.run({"a": np.int32([6]), "b": np.int32([3])})["y"] == 2
@@ -37,21 +38,21 @@ def test_a_crash_is_a_quiet_error_and_the_session_goes_on(capfd):
 
 
 def test_a_worker_serves_one_session_after_another_but_never_two():
-    first = Session(BYTES)
+    first = open_session(BYTES)
     pid = pid_of(first)
-    assert pid_of(Session(BYTES)) != pid
+    assert pid_of(open_session(BYTES)) != pid
     assert_negates(first, 3 << 20)  # more than a pipe holds
     del first
     with pytest.raises(RunError):
-        Session(b"junk")
-    assert pid_of(Session(BYTES)) == pid
+        open_session(b"junk")
+    assert pid_of(open_session(BYTES)) == pid
 
 
 def test_a_relative_path_is_ours_not_the_workers(tmp_path, monkeypatch):
-    Session(BYTES).close()
+    open_session(BYTES).close()
     monkeypatch.chdir(tmp_path)
     (tmp_path / "m.onnx").write_bytes(BYTES)
-    assert_negates(Session((tmp_path / "m.onnx").relative_to(tmp_path)))
+    assert_negates(open_session((tmp_path / "m.onnx").relative_to(tmp_path)))
 
 
 def test_a_file_in_a_later_current_folder_hides_no_module(tmp_path, monkeypatch):
@@ -59,12 +60,12 @@ def test_a_file_in_a_later_current_folder_hides_no_module(tmp_path, monkeypatch)
     runtime.stop_idle_workers()
     monkeypatch.setattr(sys, "path", ["", *sys.path])  # as in a notebook
     monkeypatch.chdir(tmp_path)
-    assert pid_of(Session(BYTES))
+    assert pid_of(open_session(BYTES))
 
 
 @on_linux
 def test_nothing_is_written_to_a_worker_that_has_left():
-    session = Session(BYTES)
+    session = open_session(BYTES)
     runtime.stop_idle_workers()
     pid = pid_of(session)
     session.close()
@@ -73,7 +74,7 @@ def test_nothing_is_written_to_a_worker_that_has_left():
     heard = []
     usual = signal.signal(signal.SIGPIPE, lambda *_: heard.append(True))
     try:
-        assert_negates(Session(BYTES))
+        assert_negates(open_session(BYTES))
     finally:
         signal.signal(signal.SIGPIPE, usual)
     assert not heard
@@ -91,16 +92,16 @@ def test_limits_grow_with_the_model_and_yield_to_the_user(tmp_path, monkeypatch)
     for text in ("soon", "-1", "nan"):
         monkeypatch.setenv("JITCORE_RUN_TIMEOUT", text)
         with pytest.raises(InvalidValue, match=f"JITCORE_RUN_TIMEOUT is '{text}'"):
-            Session(BYTES)
+            open_session(BYTES)
 
 
 @pytest.mark.parametrize("python", ["", "/no/such/python", shutil.which("false")])
 def test_without_a_python_to_start_the_model_runs_here(python, monkeypatch):
-    monkeypatch.setattr(runtime.workers, "_idle", [])
+    runtime.stop_idle_workers()
     monkeypatch.setattr(sys, "executable", python)
-    assert_negates(Session(BYTES))
+    assert_negates(open_session(BYTES))
     with pytest.raises(RunError, match="no process"):
-        Session(BYTES, limits=Limits(memory_bytes=1 << 30))
+        open_session(BYTES, limits=Limits(memory_bytes=1 << 30))
 
 
 @pytest.mark.slow
@@ -116,7 +117,7 @@ class TestProcesses:
         ],
     )
     def test_each_end_is_named(self, number, kind, cause, impatient):
-        session = Session(kit.endless().SerializeToString())
+        session = open_session(kit.endless().SerializeToString())
         pid = pid_of(session)
         threading.Timer(0.05, os.kill, (pid, number)).start()
         with pytest.raises(kind, match=cause):
@@ -124,14 +125,14 @@ class TestProcesses:
         assert kit.state_of(pid) == "Z"
 
     def test_the_death_of_an_idle_worker_is_nobodys_fault(self):
-        pid = pid_of(Session(BYTES))
+        pid = pid_of(open_session(BYTES))
         os.kill(pid, signal.SIGKILL)
-        assert_negates(Session(BYTES))
+        assert_negates(open_session(BYTES))
 
     def test_a_worker_outlives_the_thread_that_started_it(self):
         runtime.stop_idle_workers()
         with ThreadPoolExecutor(3) as pool:
-            sessions = list(pool.map(Session, [BYTES] * 3))
+            sessions = list(pool.map(open_session, [BYTES] * 3))
             list(pool.map(assert_negates, sessions * 30))
         pids = list(map(pid_of, sessions))
         for session in sessions:
@@ -139,7 +140,7 @@ class TestProcesses:
         assert list(map(pid_of, sessions)) == pids and len(set(pids)) == 3
 
     def test_a_forked_daemon_gets_its_own_worker(self):
-        session = Session(BYTES)
+        session = open_session(BYTES)
         pid = pid_of(session)
 
         def child():
@@ -153,18 +154,19 @@ class TestProcesses:
     def test_a_script_without_a_guard_that_finds_jitcore_on_its_own_path(self, tmp_path):
         """Python starts noisily too, and the folder has changed since the import."""
         shutil.copytree(kit.ROOT / "jitcore", tmp_path / "vendor" / "jitcore")
-        with (tmp_path / "vendor/jitcore/runtime/local.py").open("a") as copy:
-            copy.write("\nLocalSession.timed_run = lambda *_: ({'pid': os.getpid()}, 0)\n")
+        with (tmp_path / "vendor/jitcore/runtime/serving.py").open("a") as copy:
+            copy.write(f"\nopen({str(tmp_path / 'importers')!r}, 'a').write(f'{{os.getpid()}} ')\n")
         (tmp_path / "sitecustomize.py").write_text("print('hello', end='', flush=True)")
         code = f"""if True:
             import os, sys
             sys.path.insert(0, "vendor")
-            from jitcore.runtime import Session
+            from jitcore.runtime import Runtime
             os.chdir("/")
-            print(Session({BYTES!r}).run({{}})["pid"] != os.getpid())
+            print(Runtime().session({BYTES!r}).run({{"x": [1.0]}})["y"])
         """
         environment = {**os.environ, "PYTHONPATH": str(tmp_path)}
-        assert kit.finish(kit.start(code, cwd=tmp_path, env=environment)) == "helloTrue"
+        assert kit.finish(kit.start(code, cwd=tmp_path, env=environment)) == "hello[-1.]"
+        assert len(set((tmp_path / "importers").read_text().split())) == 2  # it, and its worker
 
     @pytest.mark.parametrize(
         ("number", "frozen"),
@@ -174,10 +176,10 @@ class TestProcesses:
         """A frozen worker stands for one in which onnxruntime holds the GIL."""
         code = """if True:
             import numpy as np, os, signal, sys
-            from jitcore.runtime import Session
+            from jitcore.runtime import Runtime
             from tests.faults import kit
             signal.signal(signal.SIGINT, signal.default_int_handler)
-            session = Session(kit.endless().SerializeToString())
+            session = Runtime().session(kit.endless().SerializeToString())
             if not os.fork():  # it outlives its parent, and must not keep the worker alive
                 sys.stdin.read()
                 os._exit(0)

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 import onnx.parser
-import onnx_ir as ir
 from onnx import numpy_helper
 
+from jitcore.io.models import read_model
 from jitcore.runtime import Runtime
 from jitcore.verify import Runnable, verify
 
@@ -32,12 +32,7 @@ def runnable(model):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.onnx")
         path.write_bytes(model.SerializeToString())
-        # onnx_ir has no map type, and verification needs none of the outputs' types.
-        described = onnx.load(path)
-        for output in described.graph.output:
-            if output.type.sequence_type.elem_type.HasField("map_type"):
-                output.ClearField("type")
-        with Runnable(ir.from_proto(described), path) as loaded:
+        with Runnable(read_model(path), path) as loaded:
             yield loaded
 
 
