@@ -63,8 +63,7 @@ def compress_shard(
                 writer.write(0, head)
                 for plan in plans:
                     places = {role: offsets[keys[plan.name, role]] for role in plan.parts.arrays}
-                    convert = _copy if plan.scheme is None else _compress
-                    errors.append(convert(source, plan, layout, writer, places))
+                    errors.append(_write_tensor(source, plan, layout, writer, places))
                     progress(done := done + plan.spec.nbytes)
             outcomes = list(zip(plans, errors, strict=True))
             checked = [_checked_after(source, plan, layout, error) for plan, error in outcomes]
@@ -87,32 +86,27 @@ class _ShardWriter:
             self._writeback.add(len(data))
 
 
-def _copy(
-    source: SafetensorsFile,
-    plan: TensorPlan,
-    layout: ShardLayout,
-    writer: _ShardWriter,
-    places: dict[str, int],
-) -> float:
+def _copy(source: SafetensorsFile, plan: TensorPlan, writer: _ShardWriter, place: int) -> None:
     def copy_piece(seat: int, piece: int) -> None:
         start = piece * _PIECE_BYTES
         data = source.read_bytes(plan.key, start, min(_PIECE_BYTES, plan.spec.nbytes - start))
-        writer.write(places["array"] + start, data.data)
+        writer.write(place + start, data.data)
 
     run_parallel(copy_piece, -(-plan.spec.nbytes // _PIECE_BYTES), get_num_threads())
-    return 0.0
 
 
-def _compress(
+def _write_tensor(
     source: SafetensorsFile,
     plan: TensorPlan,
     layout: ShardLayout,
     writer: _ShardWriter,
     places: dict[str, int],
 ) -> float:
-    """Return the relative error, or NaN if the values cannot be encoded."""
+    """Write each part at its place. Return the relative error, or NaN if there can be none."""
     scheme, shape, size = plan.scheme, plan.spec.shape, plan.spec.size
-    assert scheme is not None
+    if scheme is None:
+        _copy(source, plan, writer, places["array"])
+        return 0.0
     step, piece_shape, dtype = size, shape, plan.spec.dtype
     if _has_independent_rows(scheme, len(shape)):
         unit = math.lcm(_MOST_CODES_PER_BYTE, math.prod(shape[1:]))  # whole rows, and whole bytes
@@ -125,13 +119,13 @@ def _compress(
         rows = _read(source, plan, start, min(step, size - start)).reshape(piece_shape)
         try:
             rounded = round_tensor(rows, scheme, scale_dtype=layout.scale_dtype(dtype))
-        except InvalidValue:
+        except InvalidValue:  # a value is not finite, and the sums stay NaN
             return
         restored = rounded if isinstance(rounded, np.ndarray) else restore(rounded, loaded_as)
         sums[piece] = sums_of_squares(rows, restored, piece=min(rows.size, _PIECE_ELEMENTS))
         for role, array in layout.arrays(rounded, dtype).items():
             total = plan.parts.arrays[role].nbytes
-            is_last = start + step >= size
+            is_last = start + step >= size  # all the pieces before it have one size
             offset = total - array.nbytes if is_last else piece * array.nbytes
             writer.write(places[role] + offset, bytes_of(array))
 

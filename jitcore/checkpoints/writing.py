@@ -56,7 +56,7 @@ class Writing:
         with marker_in(folder.work) as marker:
             tasks = self._tasks(marker)
             with atomic.reporting(folder.path):
-                # To refuse before the work, not after it.
+                # Refuse before the work: a file that cannot be copied, or one that is in the way.
                 for source in self._copies().values():
                     SourceFile(source, hold=False)
                 self._replaced_files(folder)

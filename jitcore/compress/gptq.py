@@ -16,14 +16,9 @@ from jitcore.compress.scheme import Scheme
 from jitcore.config.weights import has_weighted_search
 from jitcore.cpu.rounding import round_rows, search_scales
 from jitcore.formats import Array, Format
+from jitcore.formats.search import ratios
 
 _ROWS_AT_ONCE = 64
-# The multiples of the minmax scale that the weighted search tries.
-_RATIOS = {
-    "int2": np.linspace(1.18, 0.46, 13, dtype=np.float32),
-    "int4": np.linspace(1.16, 0.68, 13, dtype=np.float32),
-    "int8": np.linspace(1.0, 0.6, 11, dtype=np.float32),
-}
 _HALF = np.finfo(np.float16)
 
 
@@ -96,7 +91,7 @@ def _search(weights: Array, scheme: Scheme, importance: Array) -> Array:
         scales = np.where(high > -low, high, low) / lowest
     is_zero = np.abs(scales) < np.finfo(np.float32).tiny
     scales[is_zero] = np.abs(scales).max() or 1
-    search_scales(weights, scales, importance, _RATIOS[scheme.format], block, scheme.limits)
+    search_scales(weights, scales, importance, ratios(scheme.row), block, scheme.limits)
     if scheme.half_scales and _suit_float16(scales):
         floor = np.copysign(_HALF.smallest_subnormal, scales)
         return np.where(np.abs(scales) < np.abs(floor), floor, scales).astype(np.float16)

@@ -47,6 +47,7 @@ def _why_not(editor: Editor, config: Config) -> str | None:
     plan = max(Planner(editor, config, old).plans(), key=lambda plan: plan.opset, default=None)
     if plan is None or plan.opset <= old:
         return None
+    reason: str | None
     if plan.opset <= opset_ceiling(editor, config):
         reason = obstacle(editor, plan.opset)
     elif config.opset is not None:

@@ -1,6 +1,13 @@
-"""The constants of the `mse` search. `reference.search` states the method."""
+"""Which multiples of the minmax scale the two scale searches try.
 
-from jitcore.formats.table import Format
+The `mse` search of `quantize` walks greedily and sums its errors in integers, so that every back
+end finds the same scales; `reference.search` states the method. The weighted search of calibrated
+rounding tries every one of `ratios`, and weighs each error by the importance of its input.
+"""
+
+import numpy as np
+
+from jitcore.formats.table import Array, Format
 
 # Each is added to the best multiple of the minmax scale so far, and kept if it does better.
 OFFSETS = tuple(n / 256 for n in (-64, -64, -32, 32, -16, 16, -8, 8, -4, 4, -2, 2, -1, 1))
@@ -32,3 +39,9 @@ def resolution(format: Format) -> float:
     if format.codec == "integer":
         return RESOLUTION
     return min(2.0 ** (14 - format.highest_exponent), 512)
+
+
+def ratios(format: Format) -> Array:
+    """The trials of the weighted search, for signed integers. Fewer bits gain more by clipping."""
+    first, last, count = {2: (1.18, 0.46, 13), 4: (1.16, 0.68, 13), 8: (1.0, 0.6, 11)}[format.bits]
+    return np.linspace(first, last, count, dtype=np.float32)
