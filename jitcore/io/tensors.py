@@ -115,51 +115,27 @@ def load(path: StrPath) -> dict[str, QuantizedTensor | Array]:
     The results are in memory, and do not depend on the file. Raises InvalidModel for a file that is
     missing, cut off, inconsistent, or written in a newer format.
     """
-    path = as_path(path)
-    file = SafetensorsFile(path)
-    if _INDEX_KEY not in file.metadata:
-        return {name: file.read(name) for name in file.names}
-    with _index_of(file) as (entries, dtypes):
-        return _Assembler(file, dtypes).all(entries)
+    file = SafetensorsFile(as_path(path))
+    with _reporting_damage(file):
+        index = _Index(file)
+        return {name: index.read(name) for name in index.entries}
 
 
 def readers(file: SafetensorsFile) -> dict[str, Callable[[], QuantizedTensor | Array]]:
     """For each tensor that `load` would give, a function that reads it alone."""
-    if _INDEX_KEY not in file.metadata:
-        return {name: functools.partial(file.read, name) for name in file.names}
-
-    def read(entry: Any) -> QuantizedTensor | Array:
-        with _reporting_damage(file):
-            return _Assembler(file, dtypes).one(entry)
-
-    with _index_of(file) as (entries, dtypes):
-        return {_field(entry, "name", str): functools.partial(read, entry) for entry in entries}
+    with _reporting_damage(file):
+        index = _Index(file)
+    read = _reporting_damage(file)(index.read)
+    return {name: functools.partial(read, name) for name in index.entries}
 
 
 def plain_contents(file: SafetensorsFile) -> dict[str, tuple[str, Spec]] | None:
     """The key and the spec of each array that `load` would give. None if any is quantized."""
-    if _INDEX_KEY not in file.metadata:
-        return {name: (name, file.spec(name)) for name in file.names}
-    with _index_of(file) as (entries, dtypes):
-        names = [_field(entry, "name", str) for entry in entries]
-        if not all("array" in entry for entry in entries):
-            return None
-        keys = [_field(entry, "array", str) for entry in entries]
-        if sorted(keys) != sorted(file.names) or len(set(names)) < len(names):
-            raise _Inconsistent("its index does not list each array once")
-        return {n: (key, _spec(file, key, dtypes)) for n, key in zip(names, keys, strict=True)}
-
-
-@contextmanager
-def _index_of(file: SafetensorsFile) -> Iterator[tuple[list[Any], dict[str, Any]]]:
     with _reporting_damage(file):
-        index = _parse_index(file.metadata[_INDEX_KEY])
-        if index["version"] > FORMAT_VERSION:
-            raise InvalidModel(
-                f"'{file.path}' is in version {index['version']} of jitcore's format, and this "
-                f"jitcore reads up to version {FORMAT_VERSION}. Upgrade jitcore."
-            )
-        yield _field(index, "tensors", list), _field(index, "dtypes", dict)
+        index = _Index(file)
+        if not all("array" in entry for entry in index.entries.values()):
+            return None
+        return {name: (e["array"], index.spec(e["array"])) for name, e in index.entries.items()}
 
 
 @contextmanager
@@ -172,28 +148,26 @@ def _reporting_damage(file: SafetensorsFile) -> Iterator[None]:
         ) from None
 
 
-def _spec(file: SafetensorsFile, key: str, dtypes: dict[str, Any]) -> Spec:
-    stored = file.spec(key)
-    if key not in dtypes:
-        return stored
-    dtype = _OTHER_DTYPES.get(str(dtypes[key]))
-    if dtype is None or stored.dtype != np.uint8 or stored.shape[-1:] != (dtype.itemsize,):
-        raise _Inconsistent(f"the array {key!r} cannot be read as {dtypes[key]!r}")
-    return Spec(dtype, stored.shape[:-1])
-
-
 class _Inconsistent(Exception):
     """The index is malformed, or disagrees with the stored arrays."""
 
 
-def _parse_index(text: str) -> Any:
+def _parse_index(file: SafetensorsFile) -> tuple[list[Any], dict[str, Any]]:
+    """The entries, and the types of the arrays that are stored as bytes."""
+    if _INDEX_KEY not in file.metadata:
+        return [{"name": name, "array": name} for name in file.names], {}
     try:
-        index = json.loads(text)
+        index = json.loads(file.metadata[_INDEX_KEY])
     except (ValueError, RecursionError):
         raise _Inconsistent("its index is not JSON") from None
-    if _field(index, "version", int) < 1:
-        raise _Inconsistent(f"its format version is {index['version']}")
-    return index
+    if (version := _field(index, "version", int)) < 1:
+        raise _Inconsistent(f"its format version is {version}")
+    if version > FORMAT_VERSION:
+        raise InvalidModel(
+            f"'{file.path}' is in version {version} of jitcore's format, and this "
+            f"jitcore reads up to version {FORMAT_VERSION}. Upgrade jitcore."
+        )
+    return _field(index, "tensors", list), _field(index, "dtypes", dict)
 
 
 def _field(record: object, name: str, kind: type) -> Any:
@@ -202,34 +176,50 @@ def _field(record: object, name: str, kind: type) -> Any:
     return record[name]
 
 
-class _Assembler:
-    """Builds the tensors of an index, using each stored array exactly once."""
+def _roles(entry: dict[str, Any]) -> list[str]:
+    """The fields of an entry that name stored arrays."""
+    if "array" in entry:
+        return ["array"]
+    return ["data", "scale", *(role for role in ("zero_point", "tensor_scale") if role in entry)]
 
-    def __init__(self, file: SafetensorsFile, dtypes: dict[str, Any]) -> None:
+
+class _Index:
+    """A file's tensors by name, checked to use each stored array exactly once."""
+
+    def __init__(self, file: SafetensorsFile) -> None:
         self._file = file
-        self._dtypes = dtypes
-        self._unread = set(file.names)
-
-    def all(self, entries: list[Any]) -> dict[str, QuantizedTensor | Array]:
-        tensors: dict[str, QuantizedTensor | Array] = {}
+        entries, self._dtypes = _parse_index(file)
+        self.entries: dict[str, dict[str, Any]] = {}
+        unused = set(file.names)
         for entry in entries:
-            name = _field(entry, "name", str)
-            if name in tensors:
+            if (name := _field(entry, "name", str)) in self.entries:
                 raise _Inconsistent(f"its index lists {name!r} twice")
-            tensors[name] = self.one(entry)
-        if self._unread:
-            raise _Inconsistent(f"its index does not account for {min(self._unread)!r}")
-        return tensors
+            self.entries[name] = entry
+            for role in _roles(entry):
+                if (key := _field(entry, role, str)) not in unused:
+                    raise _Inconsistent(f"the array {key!r} is missing, or is used twice")
+                unused.remove(key)
+        if unused:
+            raise _Inconsistent(f"its index does not account for {min(unused)!r}")
 
-    def one(self, entry: dict[str, Any]) -> QuantizedTensor | Array:
-        return self._array(entry, "array") if "array" in entry else self._quantized(entry)
+    def spec(self, key: str) -> Spec:
+        stored = self._file.spec(key)
+        if key not in self._dtypes:
+            return stored
+        dtype = _OTHER_DTYPES.get(str(self._dtypes[key]))
+        if dtype is None or stored.dtype != np.uint8 or stored.shape[-1:] != (dtype.itemsize,):
+            raise _Inconsistent(f"the array {key!r} cannot be read as {self._dtypes[key]!r}")
+        return Spec(dtype, stored.shape[:-1])
+
+    def read(self, name: str) -> QuantizedTensor | Array:
+        entry = self.entries[name]
+        return self._array(entry["array"]) if "array" in entry else self._quantized(entry)
 
     def _quantized(self, entry: dict[str, Any]) -> QuantizedTensor:
         if missing := [field for field in _LAYOUT_FIELDS if field not in entry]:
             raise _Inconsistent(f"tensor {entry['name']!r} has no {missing[0]!r}")
-        name, data = entry["name"], self._array(entry, "data")
-        optional = [role for role in ("zero_point", "tensor_scale") if role in entry]
-        stored = {role: self._array(entry, role) for role in ("scale", *optional)}
+        stored = {role: self._array(entry[role]) for role in _roles(entry)}
+        name, data = entry["name"], stored.pop("data")
         try:
             tensor = QuantizedTensor(
                 data,
@@ -256,10 +246,6 @@ class _Assembler:
                 raise _Inconsistent(f"{field} {entry[field]!r} does not fit tensor {name!r}")
         return tensor
 
-    def _array(self, entry: dict[str, Any], role: str) -> Array:
-        key = _field(entry, role, str)
-        if key not in self._unread:
-            raise _Inconsistent(f"the array {key!r} is missing, or is used twice")
-        self._unread.remove(key)
-        spec = _spec(self._file, key, self._dtypes)
+    def _array(self, key: str) -> Array:
+        spec = self.spec(key)
         return self._file.read(key).reshape(-1).view(spec.dtype).reshape(spec.shape)
