@@ -7,6 +7,8 @@ loads neither NumPy, Numba nor ONNX.
 import importlib
 from typing import TYPE_CHECKING
 
+from jitcore.support.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from jitcore.config import Config as Config
     from jitcore.cpu import set_num_threads as set_num_threads
@@ -27,18 +29,16 @@ if TYPE_CHECKING:
     from jitcore.memory import empty as empty
     from jitcore.memory import fill_zero as fill_zero
     from jitcore.memory import zeros as zeros
+    from jitcore.optimizer import Pass as Pass
     from jitcore.optimizer import Pipeline as Pipeline
-    from jitcore.optimizer import Report as Report
-    from jitcore.optimizer import Result as Result
+    from jitcore.optimizer import get_pass as get_pass
     from jitcore.optimizer import optimize as optimize
-    from jitcore.passes import Pass as Pass
-    from jitcore.passes import get_pass as get_pass
-    from jitcore.passes import register_pass as register_pass
+    from jitcore.optimizer import register_pass as register_pass
     from jitcore.quant import QuantizedTensor as QuantizedTensor
     from jitcore.quant import dequantize as dequantize
     from jitcore.quant import quantize as quantize
-
-__version__ = "0.1.0"
+    from jitcore.report import Report as Report
+    from jitcore.report import Result as Result
 
 _EXPORTS = {
     "config": ["Config"],
@@ -53,9 +53,9 @@ _EXPORTS = {
     "images": ["prefetch", "to_float", "upload"],
     "io.tensors": ["load", "save"],
     "memory": ["DevicePool", "PinnedPool", "Pool", "default_pool", "empty", "fill_zero", "zeros"],
-    "optimizer": ["Pipeline", "Report", "Result", "optimize"],
-    "passes": ["Pass", "get_pass", "register_pass"],
+    "optimizer": ["Pass", "Pipeline", "get_pass", "optimize", "register_pass"],
     "quant": ["QuantizedTensor", "dequantize", "quantize"],
+    "report": ["Report", "Result"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 

@@ -1,6 +1,7 @@
-"""Running passes on a model, measuring them, verifying the result and writing it."""
+"""`optimize`, `Pipeline` and `Pass`. To follow a run from start to end, read `run.py`."""
 
-from jitcore.optimizer.pipeline import Pipeline, apply_pass, optimize
-from jitcore.report.data import Report, Result
+from jitcore.optimizer.base import Pass
+from jitcore.optimizer.pipeline import Pipeline, optimize
+from jitcore.optimizer.registry import get_pass, register_pass, registered_passes
 
-__all__ = ["Pipeline", "Report", "Result", "apply_pass", "optimize"]
+__all__ = ["Pass", "Pipeline", "get_pass", "optimize", "register_pass", "registered_passes"]

@@ -1,17 +1,20 @@
-"""What a user should be told about a run, beyond its figures."""
+"""What a user should be told about the settings, given what the run made of them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import onnx_ir as ir
 
-from jitcore.compress.planning import REPLACEABLE
+from jitcore.compress import TensorReport
 from jitcore.config import Config
-from jitcore.graph.nodes import opset_of
-from jitcore.graph.operators import NEWEST_OPSET, OLDEST_OPSET
-from jitcore.optimizer.schedule import Schedule
+from jitcore.findings import Finding, code_of
+from jitcore.findings.run import Advice, Inapplicable
+from jitcore.findings.weights import LeftAlone
+from jitcore.optimizer.draft import Draft
+from jitcore.passes.compression import COMPRESSION
+from jitcore.passes.spec import unknown_opset
 
-_BEYOND_FLOAT16 = {"would overflow float16", "too close to zero for float16"}
-_SHARES = ("rel_l2", "top1")
+_METRICS_THAT_ARE_SHARES = ("rel_l2", "top1")
 _COMPRESSION_SETTINGS = (
     "weights",
     "granularity",
@@ -23,54 +26,41 @@ _COMPRESSION_SETTINGS = (
 )
 
 
-def advice(config: Config, done: Schedule) -> Iterator[str]:
-    reasons = {tensor.reason for tensor in done.workspace.tensors}
-    names = {tensor.name for tensor in done.workspace.tensors}
-    if names and (unknown := sorted(config.overrides.keys() - names)):
-        yield f"These overrides name no float tensor of the model: {', '.join(unknown[:5])}."
-    if config.activations and names and not any(t.activations for t in done.workspace.tensors):
-        yield f"No layer gains from {config.activations} activations here, so all stay in float."
-    for pattern in config.exclude if reasons else ():
-        if f"excluded by {pattern!r}" not in reasons:
-            yield f"The exclude pattern {pattern!r} kept no tensor from being compressed."
-    if config.weights == "float16" and reasons & _BEYOND_FLOAT16:
-        yield "Weights beyond the range of float16 were left alone. bfloat16 would hold them."
-    if REPLACEABLE in reasons:
-        yield (
-            "Weights that are also inputs of the model stay in float. To compress them, take them "
-            "out of its inputs; in PyTorch, export with keep_initializers_as_inputs=False."
-        )
-    yield from _idle_settings(config, done)
-    yield from _likely_mistakes(config, done)
+def advice(draft: Draft[Any], config: Config) -> Iterator[Finding]:
+    if draft.changes.tensors:
+        yield from _on_tensors(draft.changes.tensors, config)
+    if (compression := draft.reports.get(COMPRESSION)) and not compression.applied:
+        yield from _on_unused_settings(compression.reason, config)
+    if (config.max_error or 0) > 1 and config.metric in _METRICS_THAT_ARE_SHARES:
+        yield Advice.BUDGET_ABOVE_ONE(budget=config.max_error)
+    is_graph = isinstance(draft.model, ir.Model)
+    if is_graph and config.level and (reason := unknown_opset(draft.model, config)):
+        too_new = reason.code is Inapplicable.OPSET_TOO_NEW
+        yield (Advice.OPSET_TOO_NEW if too_new else Advice.OPSET_TOO_OLD)(**reason.values)
 
 
-def _likely_mistakes(config: Config, done: Schedule) -> Iterator[str]:
-    if config.max_error is not None and config.max_error > 1 and config.metric in _SHARES:
-        budget = f"{config.max_error:g}"
-        yield f"A budget of {budget} allows {config.max_error:.0%}. For per cent, write {budget}%."
-    opset = opset_of(done.model) if isinstance(done.model, ir.Model) else 0
-    if config.level and opset > NEWEST_OPSET:
-        yield (
-            f"No built-in pass ran, as opset {opset} is newer than the installed onnx knows "
-            f"({NEWEST_OPSET}). Upgrade onnx, or export the model in an older opset."
-        )
-    elif config.level and 0 < opset < OLDEST_OPSET:
-        yield (
-            f"No built-in pass ran, as opset {opset} is older than {OLDEST_OPSET}. Export the "
-            "model again, or raise its opset with onnx.version_converter."
-        )
+def _on_tensors(tensors: Sequence[TensorReport], config: Config) -> Iterator[Finding]:
+    def values(key: str, *codes: LeftAlone) -> set[Any]:
+        reasons = (tensor.reason for tensor in tensors if isinstance(tensor.reason, Finding))
+        return {reason.values[key] for reason in reasons if reason.code in codes}
+
+    if unknown := sorted(config.overrides.keys() - {tensor.name for tensor in tensors}):
+        yield Advice.UNKNOWN_OVERRIDES(names=", ".join(unknown[:5]))
+    if config.activations and not any(tensor.activations for tensor in tensors):
+        yield Advice.NO_INTEGER_LAYERS(mode=config.activations)
+    used = values("pattern", LeftAlone.EXCLUDED)
+    yield from (Advice.UNUSED_EXCLUDE(pattern=each) for each in config.exclude if each not in used)
+    too_narrow = values("format", LeftAlone.OVERFLOW, LeftAlone.UNDERFLOW)
+    if config.weights == "float16" and "float16" in too_narrow:
+        yield Advice.BEYOND_FLOAT16()
+    if any(code_of(tensor.reason) is LeftAlone.REPLACEABLE for tensor in tensors):
+        yield Advice.WEIGHTS_ARE_INPUTS()
 
 
-def _idle_settings(config: Config, done: Schedule) -> Iterator[str]:
-    compression, plain = done.reports.get("weight_compression"), Config()
-    if compression is None or compression.applied:
-        return
-    if idle := [
-        key for key in _COMPRESSION_SETTINGS if getattr(config, key) != getattr(plain, key)
-    ]:
-        unasked = config.preserve_precision or not config.weight_compression
-        remedy = " Ask for it with --weights int8." if unasked else ""
-        yield (
-            f"{', '.join(idle)} had no effect, as compression did not run "
-            f"({compression.reason}).{remedy}"
-        )
+def _on_unused_settings(reason: str | None, config: Config) -> Iterator[Finding]:
+    default = Config()
+    given = [key for key in _COMPRESSION_SETTINGS if getattr(config, key) != getattr(default, key)]
+    if given:
+        is_asked = config.weight_compression and not config.preserve_precision
+        code = Advice.COMPRESSION_NOT_RUN if is_asked else Advice.COMPRESSION_NOT_ASKED
+        yield code(settings=", ".join(given), reason=reason)

@@ -3,26 +3,23 @@
 import dataclasses
 import os
 from concurrent.futures import Executor
-from pathlib import Path
 from typing import Any, Self
 
-from jitcore.checkpoints.job import optimize_checkpoint, why_not_on_checkpoints
 from jitcore.config import Config, choose
-from jitcore.errors import InvalidType, UnsupportedOperation
-from jitcore.optimizer.job import Job
-from jitcore.optimizer.schedule import why_off
-from jitcore.optimizer.sources import GraphSource, Source, open_source
-from jitcore.passes import Pass, registered_passes
-from jitcore.passes.registry import checked
-from jitcore.passes.workspace import Progress
-from jitcore.report.data import Result
+from jitcore.optimizer.base import Pass, checked, spec_of
+from jitcore.optimizer.job import Job, checked_config
+from jitcore.optimizer.registry import registered_passes
+from jitcore.optimizer.run import run, why_idle
+from jitcore.optimizer.sources import open_source
+from jitcore.report import Result
+from jitcore.support.progress import Progress
 
 
 class Pipeline:
     """The built-in and registered passes, and any that you add, under one Config."""
 
     def __init__(self, config: Config | None = None) -> None:
-        self.config = _checked_config(config)
+        self.config = checked_config(config)
         self._passes = registered_passes()
 
     def add_pass(self, new: Pass) -> Self:
@@ -38,11 +35,7 @@ class Pipeline:
     def applicable_passes(self, model: Any) -> list[Pass]:
         """Return the passes that would run on `model`, in order."""
         source, config = open_source(model), self._resolved_config()
-        return [
-            step
-            for step in self._passes
-            if not (why_off(step, config) or _why_not(step, source, config))
-        ]
+        return [step for step in self._passes if not why_idle(spec_of(step), source, config)]
 
     def run(
         self,
@@ -57,9 +50,11 @@ class Pipeline:
         progress: Progress | None = None,
     ) -> Result:
         """Optimize `model`, which is never changed. The arguments are those of `optimize`."""
-        config = self._resolved_config()
-        job = Job(self._passes, config, output, data, verify, benchmark, external_data, progress)
-        return _run(job, open_source(model), executor)
+        passes, config = list(map(spec_of, self._passes)), self._resolved_config()
+        job = Job(
+            passes, config, output, data, verify, benchmark, external_data, executor, progress
+        )
+        return run(open_source(model), job)
 
     def _resolved_config(self) -> Config:
         """Only a pipeline knows which names `skip` may hold."""
@@ -111,43 +106,3 @@ def optimize(
         executor=executor,
         progress=progress,
     )
-
-
-def apply_pass(step: Pass, model: Any, config: Config | None, **options: Any) -> Result:
-    """`Pass.apply`."""
-    step, config, source = checked(step), _checked_config(config), open_source(model)
-    if not why_off(step, config) and (reason := _why_not(step, source, config)):
-        raise UnsupportedOperation(f"{step.name} does not apply here: {reason}.")
-    executor = options.pop("executor", None)
-    return _run(Job([step], config, **options), source, executor)
-
-
-def _run(job: Job, source: Source, executor: object) -> Result:
-    if executor is not None and not isinstance(executor, Executor):
-        hint = " Pass client.get_executor()." if hasattr(executor, "get_executor") else ""
-        raise InvalidType(
-            f"executor must be a concurrent.futures.Executor, not {type(executor).__name__}.{hint}"
-        )
-    if isinstance(source, Path):
-        return optimize_checkpoint(job, source, executor)
-    if executor is not None:
-        raise UnsupportedOperation(
-            "An executor or scheduler shares out the shards of a safetensors checkpoint, and this "
-            "model is not one. Leave it out."
-        )
-    return job.run(source)
-
-
-def _why_not(step: Pass, source: Source, config: Config) -> str | None:
-    if isinstance(source, Path):
-        return why_not_on_checkpoints(step, config)
-    return step.why_not(source.model if isinstance(source, GraphSource) else source, config)
-
-
-def _checked_config(config: object) -> Config:
-    if config is not None and not isinstance(config, Config):
-        raise InvalidType(
-            f"config must be a jitcore.Config, not {type(config).__name__}. "
-            "Make one with Config.preset(name) or Config.from_dict(settings)."
-        )
-    return config or Config()

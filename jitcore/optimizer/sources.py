@@ -17,6 +17,7 @@ from jitcore.io.checkpoints import is_checkpoint
 from jitcore.io.models import copy_model, file_size, from_proto, read_model, serialized_size
 from jitcore.io.reading import data_locations
 from jitcore.io.sources import as_path
+from jitcore.passes.spec import Tensors
 from jitcore.quant import QuantizedTensor
 from jitcore.support.arrays import as_array
 
@@ -33,7 +34,7 @@ class GraphSource:
         return serialized_size(self.model) if self.path is None else file_size(self.path)
 
 
-Source = GraphSource | dict[str, Any] | Path
+Source = GraphSource | Tensors | Path
 
 
 def open_source(given: object) -> Source:
@@ -68,8 +69,8 @@ def locate(given: str | os.PathLike[str]) -> tuple[Path, bool]:
     return path, is_checkpoint(path)
 
 
-def as_tensors(given: Mapping[Any, Any], *, copy: bool) -> dict[str, Any]:
-    tensors: dict[str, Any] = {}
+def as_tensors(given: Mapping[Any, Any], *, copy: bool) -> Tensors:
+    tensors: Tensors = {}
     for name, value in given.items():
         if not isinstance(name, str):
             raise InvalidType(f"A tensor's name must be a string, not {name!r}.")

@@ -1,6 +1,9 @@
-"""Pass, the registry of passes, and the five that are built in."""
+"""What the built-in passes do to a model: rewrite rules by topic, and weight compression."""
 
-from jitcore.passes.base import Model, Pass
-from jitcore.passes.registry import get_pass, register_pass, registered_passes
 
-__all__ = ["Model", "Pass", "get_pass", "register_pass", "registered_passes"]
+def __getattr__(name):  # type: ignore
+    if name not in ("registry", "registered_passes"):
+        raise AttributeError(name)
+    from jitcore import optimizer
+
+    return getattr(optimizer, name)

@@ -1,73 +1,35 @@
-"""The arithmetic of a budget: in which order to give up precision, and where to stop."""
+"""The policy under an error budget: the smallest model that keeps within it."""
 
-import bisect
-import itertools
-import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
-from jitcore.compress.scheme import Scheme
-
-_MAX_TRIALS = 9
+from jitcore.config import Config
+from jitcore.search.choices import INT8, Candidates, Choices, Measure
+from jitcore.search.steps import Step, after, longest_fit, steps_down, steps_to_integers
 
 
-@dataclass(frozen=True)
-class Option:
-    """A way to store a tensor, and the harm that it is expected to do. No scheme means float."""
+def smallest_within_budget(candidates: Candidates, measure: Measure, config: Config) -> Choices:
+    assert config.max_error is not None
+    budget, layers = config.max_error, candidates.layers
 
-    scheme: Scheme | None
-    nbytes: int
-    harm: float
+    def as_far_as_fits(start: Choices, steps: Sequence[Step], tolerance: float) -> Choices:
+        exponent = candidates.exponent
 
+        def used(count: int) -> float:
+            error = measure(after(start, steps[:count])).error
+            return min(max(error, 0) / budget, 1e6) ** exponent if budget else 2.0 * (error > 0)
 
-@dataclass(frozen=True)
-class Step:
-    """Moving one tensor to its next cheaper scheme."""
+        return after(start, steps[: longest_fit(steps, used, budget**exponent, tolerance)])
 
-    name: str
-    scheme: Scheme | None
-    gain: int
-    harm: float
+    # Integer activations were asked for, so they are the first to spend the budget. They are
+    # measured with the other layers in int8, which leaves room to compress those too.
+    floats: Choices = dict.fromkeys(layers)
+    fast = as_far_as_fits(dict.fromkeys(layers, INT8), steps_to_integers(candidates.integer()), 0)
+    integer = {name: scheme for name, scheme in fast.items() if scheme and scheme.activations}
 
-
-def cheapest_first(options: Mapping[str, Sequence[Option]]) -> list[Step]:
-    """Every worthwhile step down from float, by harm for each byte saved."""
-    steps = []
-    for name, choices in options.items():
-        current = max(choices, key=lambda option: option.nbytes)
-        # Along the lower convex hull, so that a tensor's own steps come in their order.
-        while smaller := [option for option in choices if option.nbytes < current.nbytes]:
-            rates = [(o.harm - current.harm) / (current.nbytes - o.nbytes) for o in smaller]
-            best = smaller[rates.index(min(rates))]
-            harm = max(best.harm - current.harm, 0)
-            steps.append(Step(name, best.scheme, current.nbytes - best.nbytes, harm))
-            current = best
-    return sorted(steps, key=lambda step: step.harm / step.gain)
-
-
-def longest_fit(
-    steps: Sequence[Step], excess: Callable[[int], float], allowed: float, enough: float
-) -> int:
-    """How many of the steps were measured to fit, given that none do.
-
-    `excess(count)` is the measured harm of the first `count` over the harm that is `allowed`. The
-    search ends when at most `enough` is left to gain.
-    """
-    gains = [0, *itertools.accumulate(step.gain for step in steps)]
-    harms = [0.0, *itertools.accumulate(step.harm for step in steps)]
-    fits, fails, guess = 0, len(steps) + 1, allowed
-    for trial in range(2 * _MAX_TRIALS):
-        is_close = gains[fails - 1] - gains[fits] <= (enough if fits else 0)
-        if fails - fits == 1 or is_close or (fits and trial >= _MAX_TRIALS):
-            break
-        # Expected harm, corrected by the last measurement, finds the place in a few trials.
-        # Bisection takes over where it does not.
-        count = bisect.bisect_right(harms, guess) - 1
-        if trial >= 4 or not math.isfinite(guess):
-            count = (fits + fails) // 2
-        count = min(max(count, fits + 1), fails - 1)
-        measured = excess(count)
-        fits, fails = (count, fails) if measured <= 1 else (fits, count)
-        guess = harms[count] / measured if measured else math.inf
-        guess *= 1.02 if measured <= 1 else 0.98
-    return fits
+    rest = candidates.weight_only([name for name in layers if name not in integer])
+    steps = steps_down(rest, cost=lambda candidate: candidate.nbytes)
+    negligible = sum(layer.nbytes for layer in layers.values()) / 2000
+    choices = as_far_as_fits(floats | integer, steps, negligible)
+    if any(choices.values()) and measure(choices).error > budget:
+        return floats  # the integer layers fitted only while the others were in int8
+    return choices

@@ -18,8 +18,8 @@ import jitcore
 from jitcore import Config, runtime
 from jitcore.errors import WriteError
 from jitcore.graph import footprint
-from jitcore.io import atomic, spill, writeback
-from jitcore.io.models import copy_model, from_proto, read_model, to_proto
+from jitcore.io import atomic, spill
+from jitcore.io.models import from_proto, read_model, to_proto
 from jitcore.memory import limits
 from tests.io.builders import info, linear, model_of, names_in, run, save, weight
 
@@ -70,7 +70,6 @@ def test_spilling_changes_no_byte_and_the_result_outlives_every_file(weights, tm
     source.unlink()
     gc.collect()
     assert to_proto(result.model) == expected
-    assert spill.SPILL not in result.model.meta
 
 
 def test_nothing_goes_to_the_systems_folder_when_there_is_an_output(no_room, tmp_path, monkeypatch):
@@ -92,48 +91,6 @@ def test_a_full_disk_is_an_error_only_for_a_run_that_writes(no_room, tmp_path, m
     assert names_in(tmp_path) == []
     result = jitcore.optimize(layers(1), verify=False)
     np.testing.assert_allclose(run(result.model), run(layers(1)), rtol=1e-5)
-
-
-def test_a_write_in_the_background_is_read_whole_or_fails_every_later_use(
-    no_room, tmp_path, monkeypatch
-):
-    def full(*_):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
-    scratch = spill.Spill(tmp_path / "m.onnx")
-    array = np.arange(spill._BACKGROUND_BYTES, dtype=np.float32)
-    for shift in range(4):
-        np.testing.assert_array_equal(scratch.keep(ir.Tensor(array + shift)).numpy(), array + shift)
-    monkeypatch.setattr(atomic, "write_all", full)
-    lost = scratch.keep(ir.Tensor(array))
-    for use in (lost.numpy, lambda: scratch.keep(ir.Tensor(array)), lost.tobytes):
-        with pytest.raises(WriteError, match="No space left"):
-            use()
-
-
-def test_room_is_reused_only_when_no_tensor_reads_from_it(no_room):
-    scratch, arrays = spill.Spill(None), [np.full(1000, i, np.float32) for i in range(3)]
-    model = from_proto(linear())
-    model.graph.initializers["w"].const_value = scratch.keep(ir.Tensor(arrays[0]))
-    twin = copy_model(model).graph.initializers["w"].const_value
-    del model
-    gc.collect()
-    second = scratch.keep(ir.Tensor(arrays[1]))
-    np.testing.assert_array_equal(twin.numpy(), arrays[0])
-    del second
-    np.testing.assert_array_equal(scratch.keep(ir.Tensor(arrays[2])).numpy(), arrays[2])
-    assert scratch._end == 2 * arrays[0].nbytes
-
-
-def test_a_failed_background_sync_fails_the_write(tmp_path, monkeypatch):
-    def broken(_):
-        raise OSError(errno.EIO, os.strerror(errno.EIO))
-
-    monkeypatch.setattr(writeback, "_STEP_BYTES", 1)
-    monkeypatch.setattr(os, "fdatasync", broken, raising=False)
-    with pytest.raises(WriteError, match=os.strerror(errno.EIO)):
-        atomic.write_atomically(tmp_path / "file", b"new")
-    assert names_in(tmp_path) == []
 
 
 def test_looking_for_duplicates_loads_no_weight_but_finds_a_transposed_twin(tmp_path):
@@ -160,9 +117,8 @@ def test_a_model_too_large_to_run_is_written_and_marked(tmp_path, monkeypatch):
     def forbidden(*_, **__):
         pytest.fail("the model was loaded")
 
-    monkeypatch.setattr(limits, "memory_limits", lambda: iter([1 << 20]))
-    monkeypatch.setattr(footprint, "_SLACK", 1000)
-    monkeypatch.setattr(runtime.Session, "__init__", forbidden)
+    monkeypatch.setattr(limits, "memory_limits", lambda: iter([1 << 10]))
+    monkeypatch.setattr(runtime.Runtime, "session", forbidden)
     output, data = tmp_path / "m.onnx", {"x": np.ones((8, 32), np.float32)}
     config = Config(weights="int8")
     report = jitcore.optimize(linear(), output, config=config, data=data, benchmark=True).report

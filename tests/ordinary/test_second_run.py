@@ -6,7 +6,8 @@ import pytest
 
 import jitcore
 from jitcore import Config
-from jitcore.config import PRESETS, WEIGHT_FORMATS
+from jitcore.config import PRESETS
+from jitcore.formats import ALL_FORMATS
 from tests.graphs import ops
 from tests.ordinary.models import classifier, language_model
 from tests.traps.kit import build, i64, rand
@@ -34,7 +35,7 @@ def test_each_preset(make, preset):
         name
         if name in ("float16", "int8", "uint8", "int4", "nf4")
         else pytest.param(name, marks=pytest.mark.slow)
-        for name in WEIGHT_FORMATS
+        for name in ALL_FORMATS
     ],
 )
 @pytest.mark.parametrize("make", [classifier, language_model])

@@ -43,11 +43,10 @@ def test_a_fusion_that_is_slow_on_the_target_is_left_out(monkeypatch):
     assert optimized("x[N,4]", ERF, Config(level=3))[0] == 13
 
 
-def test_the_opset_stops_where_the_runtime_lacks_an_operator(monkeypatch):
-    monkeypatch.setattr(jitcore.runtime, "runs", lambda op, opset: op != "Erf" or opset < 22)
-    version, _, notes = optimized("x[N,4]", ERF, Config(opset=23))
+def test_the_opset_stops_where_the_runtime_lacks_an_operator():
+    version, _, notes = optimized("x[N,2,4,4]", "y = GlobalLpPool(x)", Config(opset=23))
     assert version == 21
-    assert notes == ["The opset is 21 and not 23: onnxruntime has no Erf in opset 23."]
+    assert notes == ["The opset is 21 and not 23: onnxruntime has no GlobalLpPool in opset 23."]
 
 
 def test_a_graph_far_deeper_than_the_recursion_limit():

@@ -5,12 +5,26 @@ import warnings
 from importlib.metadata import entry_points
 from typing import TypeVar
 
-from jitcore.config import SWITCHES, choose
-from jitcore.errors import InvalidType, InvalidValue
-from jitcore.passes.base import IMPACTS, Pass
-from jitcore.passes.builtin import GRAPH_PASSES, WEIGHT_COMPRESSION
+from jitcore.config import choose
+from jitcore.optimizer.base import BuiltinPass, Pass, checked
+from jitcore.passes.cleaning import DEAD_CODE, FOLDING, FUSION, LAYOUT
+from jitcore.passes.compression import COMPRESSION
 
 ENTRY_POINT_GROUP = "jitcore.passes"
+
+_GRAPH_PASSES = (
+    BuiltinPass(FOLDING, "low", "Computes ahead of time what does not depend on the input"),
+    BuiltinPass(
+        DEAD_CODE, "medium", "Removes what is unused, does nothing, or is computed or stored twice"
+    ),
+    BuiltinPass(
+        FUSION, "high", "Merges neighbouring operators, and writes fused ones such as Attention"
+    ),
+    BuiltinPass(LAYOUT, "high", "Moves Transposes until they cancel, or folds them into layers"),
+)
+_COMPRESSION = BuiltinPass(
+    COMPRESSION, "critical", "Stores weights in 2 to 16 bits, as integers or small floats"
+)
 
 _PassT = TypeVar("_PassT", bound=type[Pass] | Pass)
 _user_passes: dict[str, Pass] = {}
@@ -36,28 +50,7 @@ def get_pass(name: str) -> Pass:
 def registered_passes() -> list[Pass]:
     """Every known pass, in running order."""
     _load_plugins()
-    return [*GRAPH_PASSES, *_user_passes.values(), WEIGHT_COMPRESSION]
-
-
-def checked(given: object) -> Pass:
-    """An instance of a user's pass, given as a class or an instance."""
-    if isinstance(given, type) and issubclass(given, Pass):
-        try:
-            given = given()
-        except TypeError as error:
-            raise InvalidType(f"Cannot create the pass: {error}.") from error
-    if not isinstance(given, Pass):
-        raise InvalidType(f"A pass must derive from jitcore.Pass, and {given!r} does not.")
-    name = getattr(given, "name", None)
-    if not isinstance(name, str) or not name:
-        raise InvalidValue(f"{type(given).__name__} needs a name, such as name = 'my_pass'.")
-    if name in SWITCHES and given not in (*GRAPH_PASSES, WEIGHT_COMPRESSION):
-        raise InvalidValue(f"{name!r} is the name of a built-in pass. Choose another.")
-    if given.impact not in IMPACTS:
-        raise InvalidValue(
-            f"{name} has impact {given.impact!r}. Choose from: {', '.join(IMPACTS)}."
-        )
-    return given
+    return [*_GRAPH_PASSES, *_user_passes.values(), _COMPRESSION]
 
 
 @functools.cache

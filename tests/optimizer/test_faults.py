@@ -1,7 +1,8 @@
 import pytest
 
 import jitcore
-from jitcore.passes.rules import FUSION
+from jitcore.graph.engine import RuleSet
+from jitcore.passes import rules
 from tests.graphs import ops
 from tests.optimizer.test_pipeline import network
 
@@ -20,7 +21,8 @@ def relu_breaks_down(node, g):
     [(relu_does_nothing, "changed the results"), (relu_breaks_down, "IndexError")],
 )
 def test_a_faulty_rule_is_found_left_out_and_named(monkeypatch, rule, cause, config):
-    monkeypatch.setitem(FUSION._by_operator, "Relu", [rule])
+    monkeypatch.setattr(rules, "FUSION", RuleSet(rules.FUSION))
+    rules.FUSION.on("Relu")(rule)
     result = jitcore.optimize(network(), config=config)
     assert ops(result.model)[-2:] == ["Conv", "Relu"]
     assert result.report.verification.verified

@@ -1,0 +1,76 @@
+"""What a run of the optimizer has to say: why a pass did not run, notes, and advice."""
+
+from jitcore.findings import Code
+
+
+class Off(Code):
+    """Why the settings keep a pass from running, whatever the model."""
+
+    SKIPPED = "skipped"
+    SWITCHED_OFF = "switched off"
+    NEEDS_LEVEL = "needs level {level}"
+    PRESERVE_PRECISION = "preserve_precision is on"
+
+
+class Inapplicable(Code):
+    """Why a pass cannot run on this model."""
+
+    OPSET_TOO_NEW = "opset {opset} is newer than the installed onnx knows ({newest})"
+    OPSET_TOO_OLD = "opset {opset} is older than {oldest}"
+    MAPPING = "a mapping has no graph"
+    CHECKPOINT = "a checkpoint has no graph"
+    NOT_IN_MEMORY = "a checkpoint is never in memory as a whole; pass a mapping, from jitcore.load"
+
+
+class RunNote(Code):
+    """What happened along the way."""
+
+    OPSET_LIMITED = "The opset is {opset} and not {asked}: {cause}."
+    FUSION_RAISED_OPSET = "Fusion raised the opset from {old} to {new}."
+    COMPRESSION_RAISED_OPSET = "Compression raised the opset from {old} to {new}."
+    BASIC_FOLDING = "Without onnxruntime, only basic operators were folded."
+    FUNCTIONS_KEPT = "The model's functions are too large or too deep to inline, and stay."
+    CALIBRATION_FAILED = "The weights were rounded without calibration: {cause}"
+    NOTHING_TO_MEASURE = (
+        "The weights were rounded without calibration: the outputs are random, or hold nothing "
+        "to measure."
+    )
+    CALIBRATION_DROPPED = "Plain rounding did better than calibration, and was used."
+    NOTHING_FITS = (
+        "Nothing lossy kept within the budget of {budget:g}, so the weights stay in float."
+    )
+    NOT_TIMED = "The models could not be timed: {cause}"
+    RULE_LEFT_OUT = "The rule {rule} was left out, as it {cause}"
+    CHANGED_RESULTS = "changed the results: {error}"
+    """The cause in a RULE_LEFT_OUT, for a rule that bisection found."""
+
+
+class Advice(Code):
+    """Settings that did not do what the user is likely to have meant."""
+
+    UNKNOWN_OVERRIDES = "These overrides name no float tensor of the model: {names}."
+    UNUSED_EXCLUDE = "The exclude pattern {pattern!r} kept no tensor from being compressed."
+    NO_INTEGER_LAYERS = "No layer gains from {mode} activations here, so all stay in float."
+    BEYOND_FLOAT16 = (
+        "Weights beyond the range of float16 were left alone. bfloat16 would hold them."
+    )
+    WEIGHTS_ARE_INPUTS = (
+        "Weights that are also inputs of the model stay in float. To compress them, take them "
+        "out of its inputs; in PyTorch, export with keep_initializers_as_inputs=False."
+    )
+    COMPRESSION_NOT_RUN = "{settings} had no effect, as compression did not run ({reason})."
+    COMPRESSION_NOT_ASKED = (
+        "{settings} had no effect, as compression did not run ({reason}). "
+        "Ask for it with --weights int8."
+    )
+    BUDGET_ABOVE_ONE = (
+        "A budget of {budget:g} allows {budget:.0%}. For per cent, write {budget:g}%."
+    )
+    OPSET_TOO_NEW = (
+        "No built-in pass ran, as opset {opset} is newer than the installed onnx knows "
+        "({newest}). Upgrade onnx, or export the model in an older opset."
+    )
+    OPSET_TOO_OLD = (
+        "No built-in pass ran, as opset {opset} is older than {oldest}. Export the model again, "
+        "or raise its opset with onnx.version_converter."
+    )

@@ -1,0 +1,79 @@
+"""The weight compression pass: the opset that the encodings need, the weights, and tidying up."""
+
+import functools
+
+from jitcore.compress import compress_mapping, compress_weights
+from jitcore.compress.graphs import check_formats, raise_opset_for
+from jitcore.config import Config
+from jitcore.errors import UnsupportedOperation
+from jitcore.findings.run import RunNote
+from jitcore.graph.editor import Editor
+from jitcore.graph.inlining import inline_functions
+from jitcore.io.models import copy_model
+from jitcore.memory import default_pool
+from jitcore.passes import rules
+from jitcore.passes.cleaning import DEAD_CODE, FOLDING, FUSION, apply_rules, eliminate_dead_code
+from jitcore.passes.rules.duplicates import merge_duplicates
+from jitcore.passes.spec import Changes, Context, PassSpec, Phase, Recipe, Tensors, unknown_opset
+
+
+def compress(model: Editor | Tensors, context: Context) -> Changes:
+    changes = _graph(model, context) if isinstance(model, Editor) else _mapping(model, context)
+    if changes.tensors:
+        default_pool().trim()  # the runtime, which comes next, cannot reuse what the pool holds
+    return changes
+
+
+COMPRESSION = PassSpec("weight_compression", Phase.ENCODE, compress, unknown_opset, lossy=True)
+
+
+def expose_weights(editor: Editor, config: Config) -> None:
+    """Bring every layer out of the model's functions, and refuse formats that it cannot have."""
+    inline_functions(editor)
+    editor.finish()
+    check_formats(editor, config)
+
+
+def _graph(editor: Editor, context: Context) -> Changes:
+    config, recipe = context.config, context.recipe
+    if recipe is None:  # otherwise, calibration has done this
+        expose_weights(editor, config)
+        recipe = Recipe(config)
+    changes = _raise_opset(editor, recipe.config, context)
+    editor.finish()
+    exact = copy_model(editor.model)
+    progress = functools.partial(context.progress, COMPRESSION.name)
+    tensors = compress_weights(editor, recipe.config, recipe.rounder, recipe.grids, progress)
+    changes += Changes(tensors=tuple(tensors), exact=exact)
+    if not FUSION.why_off(config):  # a Transpose that decodes a weight may move only axes of 1
+        changes += apply_rules(rules.RESHAPES, editor, context)
+    if config.dead_code_elimination:
+        merge_duplicates(editor)  # the nodes that decode many weights have steps in common
+    return changes
+
+
+def _raise_opset(editor: Editor, settings: Config, context: Context) -> Changes:
+    """A newer opset lets more rules fire. They do so now, or a second run would find them."""
+    config, old = context.config, editor.opset
+    raise_opset_for(editor, settings)
+    if editor.opset == old:
+        return Changes()
+    changes = Changes(notes=(RunNote.COMPRESSION_RAISED_OPSET(old=old, new=editor.opset),))
+    if not FOLDING.why_off(config):
+        changes += apply_rules(rules.SHAPE_CHAINS, editor, context)
+    if any(opset <= editor.opset for opset in editor.wanted_opsets) and not FUSION.why_off(config):
+        changes += apply_rules(rules.FUSED_OPERATORS, editor, context)
+    if not DEAD_CODE.why_off(config):
+        changes += eliminate_dead_code(editor, context)
+    return changes
+
+
+def _mapping(tensors: Tensors, context: Context) -> Changes:
+    if not tensors:
+        raise UnsupportedOperation("The mapping is empty, so there is nothing to compress.")
+    progress = functools.partial(context.progress, COMPRESSION.name)
+    results = list(compress_mapping(tensors, context.config, progress))
+    return Changes(
+        tensors=tuple(record for record, _ in results),
+        encoded={record.name: stored for record, stored in results if stored is not None},
+    )

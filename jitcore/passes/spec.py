@@ -1,0 +1,150 @@
+"""A pass as a run sees it, whether built in or a user's: what it is given, and what it returns."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import onnx_ir as ir
+
+from jitcore.compress import Stored, TensorReport
+from jitcore.compress.activations import Grid
+from jitcore.compress.rounder import Rounder
+from jitcore.config import SWITCHES, TARGETS, Config
+from jitcore.findings import Finding
+from jitcore.findings.run import Inapplicable, Off
+from jitcore.graph.editor import Editor
+from jitcore.graph.nodes import opset_of
+from jitcore.graph.operators import NEWEST_OPSET, OLDEST_OPSET
+from jitcore.io.spill import Spill
+from jitcore.runtime import Runtime
+from jitcore.support.progress import Progress, no_progress
+
+Tensors: TypeAlias = dict[str, Any]
+Model: TypeAlias = ir.Model | Tensors
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to compress a model without any further search."""
+
+    config: Config
+    rounder: Rounder = field(default_factory=Rounder)
+    grids: Mapping[str, Grid] = field(default_factory=dict)
+    """The scale and zero point of each statically quantized activation, by name."""
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a pass may know besides the model."""
+
+    config: Config
+    runtime: Runtime
+    spill: Spill | None = None
+    progress: Progress = no_progress
+    left_out: Mapping[str, str | None] = field(default_factory=dict)
+    """Rules that must not fire, each with its fault if it has one."""
+    recipe: Recipe | None = None
+    """What the search decided, once there has been one."""
+
+    @property
+    def scratch_folder(self) -> Path | None:
+        """Where large temporary files belong. None is the system's place."""
+        return self.spill.folder() if self.spill else None
+
+    @property
+    def faults(self) -> dict[str, str]:
+        return {rule: fault for rule, fault in self.left_out.items() if fault}
+
+    def new_editor(self, model: ir.Model) -> Editor:
+        return Editor(model, TARGETS[self.config.target], self.runtime, self.spill)
+
+
+@dataclass(frozen=True)
+class Changes:
+    """What a pass says that it did. Sizes and node counts are measured, and are not in here."""
+
+    rules: Counter[str] = field(default_factory=Counter)
+    """How often each rule fired, in the order in which they first did."""
+    notes: tuple[str, ...] = ()
+    tensors: tuple[TensorReport, ...] | None = None
+    """From a pass that compresses: a record of every tensor that it looked at."""
+    encoded: Mapping[str, Stored] = field(default_factory=dict)
+    """A mapping's compressed tensors, as they are saved. The mapping itself keeps floats."""
+    exact: ir.Model | None = None
+    """A copy of the graph before its first lossy change."""
+    bypassed_editor: bool = False
+    """Whether the graph was open to direct edits, so that nothing known about it still holds."""
+
+    def __add__(self, later: "Changes") -> "Changes":
+        return Changes(
+            self.rules + later.rules,
+            tuple(dict.fromkeys(self.notes + later.notes)),
+            self.tensors if later.tensors is None else (self.tensors or ()) + later.tensors,
+            {**self.encoded, **later.encoded},
+            later.exact if self.exact is None else self.exact,
+            self.bypassed_editor or later.bypassed_editor,
+        )
+
+
+class Phase(Enum):
+    """When in a run a pass has its turn."""
+
+    REWRITE = auto()
+    """In turns with the others of this phase, until none of them changes anything."""
+    ONCE = auto()
+    """After the rewrites, which run again if it changed something."""
+    ENCODE = auto()
+    """Last, after calibration and the search."""
+
+
+@dataclass(frozen=True, eq=False)
+class PassSpec:
+    name: str
+    phase: Phase
+    transform: Callable[[Any, Context], Changes]
+    """Changes a model in place. It gets an Editor of a graph, and a mapping as it is."""
+    why_not: Callable[[Model, Config], str | None]
+    """Why it does not apply to a model."""
+    level: int = 1
+    """The lowest level at which it runs."""
+    lossy: bool = False
+
+    def why_off(self, config: Config) -> Finding | None:
+        """Why the settings keep it from running, whatever the model."""
+        if self.name in config.skip:
+            return Off.SKIPPED()
+        if self.name in SWITCHES and not getattr(config, self.name):
+            return Off.SWITCHED_OFF()
+        if config.level < self.level:
+            return Off.NEEDS_LEVEL(level=self.level)
+        return Off.PRESERVE_PRECISION() if self.lossy and config.preserve_precision else None
+
+    def why_idle(self, model: Model, config: Config) -> str | None:
+        """None if it runs on this model under these settings."""
+        return self.why_off(config) or self.why_not(model, config)
+
+    def run(
+        self, model: Model, context: Context, editor: Editor | None = None
+    ) -> tuple[Changes, Editor | None]:
+        """Also returns an editor that the next pass may use, if there is one."""
+        if not isinstance(model, ir.Model):
+            return self.transform(model, context), None
+        editor = editor or context.new_editor(model)
+        changes = self.transform(editor, context)
+        if changes.bypassed_editor:
+            return changes, None
+        editor.finish()
+        return changes, editor
+
+
+def unknown_opset(model: Model, config: Config) -> Finding | None:
+    """The built-in passes touch only graphs whose operators they have the definitions of."""
+    opset = opset_of(model) if isinstance(model, ir.Model) else 0
+    if opset > NEWEST_OPSET:
+        return Inapplicable.OPSET_TOO_NEW(opset=opset, newest=NEWEST_OPSET)
+    if 0 < opset < OLDEST_OPSET:
+        return Inapplicable.OPSET_TOO_OLD(opset=opset, oldest=OLDEST_OPSET)
+    return None

@@ -1,0 +1,75 @@
+"""What a policy sees of a model: its layers, their candidates, and measured trials.
+
+The *loss* of a candidate is the error that it alone causes in the outputs, in the form that adds
+up over independent errors: the square of a relative L2 error, and any other metric as it is.
+"""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Protocol, TypeAlias
+
+from jitcore.compress.scheme import Scheme
+from jitcore.config import Config
+
+INT8 = Scheme("int8", "channel", None)
+
+Choices: TypeAlias = dict[str, Scheme | None]
+"""A scheme for each layer, by the name of its weight. None keeps the weight in float."""
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A weight whose scheme the search may choose."""
+
+    requested: Scheme
+    """What the settings alone would give it."""
+    elements: int
+    nbytes: int
+    tied: bool
+    """Whether it is both looked up, as an embedding, and multiplied by."""
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One way to store a layer's weight. No scheme means float."""
+
+    scheme: Scheme | None
+    nbytes: int
+    loss: float
+    integer_products: int = 0
+    """How many of the layer's multiplications it moves from floats to integers."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A compressed model that was built and measured on the way to the result."""
+
+    bytes: int
+    error: float
+
+
+class Candidates(Protocol):
+    """A model's layers. Listing candidates runs the model once a layer, so ask only once."""
+
+    @property
+    def layers(self) -> Mapping[str, Layer]: ...
+
+    @property
+    def calibrated(self) -> bool:
+        """Whether there were samples enough to calibrate on some and measure on others."""
+
+    @property
+    def exponent(self) -> int:
+        """A loss is an error to this power."""
+
+    def weight_only(self, names: Collection[str]) -> dict[str, list[Candidate]]:
+        """For each of these layers, float and the schemes that leave its input in float."""
+
+    def integer(self) -> dict[str, Candidate]:
+        """For each layer that was asked to, and can, the scheme that quantizes its input too."""
+
+
+Measure: TypeAlias = Callable[[Choices], Trial]
+"""Builds and runs the model. Measuring the same choices again costs nothing."""
+
+Policy: TypeAlias = Callable[[Candidates, Measure, Config], Choices]
