@@ -11,7 +11,7 @@ from functools import partial
 from bench import peers, zoo
 from bench.results import SUBJECT, Figures, Goal, Result, Row, within
 from bench.tools import ORIGINAL, Tool, compare, ours, peer
-from jitcore.config import WEIGHT_FORMATS
+from jitcore.formats import ALL_FORMATS
 
 LATENCY = 1.1
 BUDGET_SLACK = 1.2  # eval.npz holds other samples than those on which the budget was kept
@@ -19,7 +19,7 @@ SEARCH_SECONDS = {"minilm": 180, "resnet50": 180, "smollm2": 600}
 LANGUAGE_MODELS = ("smollm2",)
 METRIC_NAMES = {"rel_l2": "rel L2", "kl": "KL"}
 FORMATS_TRIED = {
-    "minilm": tuple(WEIGHT_FORMATS),
+    "minilm": tuple(ALL_FORMATS),
     "resnet50": ("float16", "uint8", "float8_e4m3fn", "uint4", "nvfp4", "nf4"),
 }
 
