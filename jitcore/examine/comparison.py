@@ -11,14 +11,16 @@ from jitcore.examine.graphs import compare_graphs
 from jitcore.examine.weights import compare_weights
 from jitcore.findings.examine import NotCompared, ToCompare
 from jitcore.optimizer.sources import GraphSource
-from jitcore.passes.workspace import Progress, no_progress
 from jitcore.report.plain import plain_fields
+from jitcore.runtime import Runtime
+from jitcore.support.progress import Progress, no_progress
+from jitcore.verify import Runnable
 
 SCHEMA_VERSION = 1
 
 
 @dataclass(frozen=True)
-class Comparison:
+class ModelComparison:
     a: Contents
     b: Contents
     found: Observations
@@ -42,11 +44,15 @@ class Comparison:
 
 def compare(
     a: str, b: str, data: Path | None = None, progress: Progress | None = None
-) -> Comparison:
+) -> ModelComparison:
     """Measure B against A: two graphs by their outputs, two checkpoints by their tensors."""
     first, second, progress = open_model(a), open_model(b), progress or no_progress
     if isinstance(first, GraphSource) and isinstance(second, GraphSource):
-        found = compare_graphs(first, second, data, progress)
+        with (
+            Runnable(first.model, first.path) as ours,
+            Runnable(second.model, second.path) as theirs,
+        ):
+            found = compare_graphs(Runtime(), ours, theirs, data, progress)
     elif data is not None:
         raise UnsupportedOperation("A checkpoint has no graph to run, so leave --data out.")
     elif isinstance(first, list) and isinstance(second, list):
@@ -54,7 +60,7 @@ def compare(
     else:
         found = Observations(reason=NotCompared.ONE_CHECKPOINT(), remedy=ToCompare.EXPORT())
     found.differences.sort(key=_severity, reverse=True)
-    return Comparison(contents_of(first), contents_of(second), found)
+    return ModelComparison(contents_of(first), contents_of(second), found)
 
 
 def _severity(item: Difference) -> tuple[bool, float]:

@@ -6,9 +6,7 @@ import numpy as np
 
 from jitcore.findings import Finding
 from jitcore.findings.examine import Unmeasured
-from jitcore.verify import Latency
-from jitcore.verify.outputs import Flat, Tally, distance
-from jitcore.verify.scores import Scores
+from jitcore.verify import ElementErrors, Latency, Meter, Output, distance
 
 
 @dataclass(frozen=True)
@@ -59,12 +57,13 @@ class DifferenceSum:
 
     def __init__(self, name: str, name_in_b: str, *, is_scores: bool = False) -> None:
         self._name, self._name_in_b = name, name_in_b
-        self._errors = Tally()
-        self._scores = Scores(kl=is_scores, top1=is_scores)
+        self._errors = ElementErrors()
+        self._metrics = ("kl", "top1") if is_scores else ()
+        self._scores = Meter(*self._metrics)
         self._problem: Finding | None = None
         self._non_finite = 0
 
-    def add(self, a: Flat, b: Flat) -> None:
+    def add(self, a: Output, b: Output) -> None:
         if not _alike(a, b):
             self.skip(Unmeasured.OTHER_FORM(a=a.form, b=b.form))
             return
@@ -83,11 +82,11 @@ class DifferenceSum:
             return Difference(*names, problem=Unmeasured.NON_FINITE(count=self._non_finite))
         if not self._errors.compared:
             return Difference(*names, problem=self._problem or Unmeasured.EMPTY())
-        figures = {**self._errors.to_dict(), "kl": self._scores.kl, "top1": self._scores.top1}
-        return Difference(*names, **figures, problem=self._problem)
+        scores = {metric: self._scores.value(metric) for metric in self._metrics}
+        return Difference(*names, **self._errors.to_dict(), **scores, problem=self._problem)
 
 
-def _alike(a: Flat, b: Flat) -> bool:
+def _alike(a: Output, b: Output) -> bool:
     """Of one shape and one family of types: float16 may stand for float32."""
     if a.form == b.form:
         return True
@@ -95,6 +94,6 @@ def _alike(a: Flat, b: Flat) -> bool:
     return arrays and a.source.shape == b.source.shape and _family(a) == _family(b)
 
 
-def _family(value: Flat) -> str:
+def _family(value: Output) -> str:
     kind = value.values.dtype.kind
     return kind if kind in "cOU" else "float" if value.is_float else "integer"

@@ -7,7 +7,8 @@ from typing import Any
 
 from jitcore import cpu
 from jitcore.cuda import device
-from jitcore.runtime import INSTALL_REMEDY, Runtime
+from jitcore.findings.verification import Remedy
+from jitcore.runtime import Runtime
 from jitcore.support.text import Line
 from jitcore.support.version import __version__
 
@@ -33,7 +34,7 @@ class Installation:
     def lines(self) -> list[Line]:
         runtime = self.runtime
         if runtime.version is None:
-            text = f"not installed, so results are not verified; {INSTALL_REMEDY}"
+            text = f"not installed, so results are not verified; {Remedy.INSTALL_RUNTIME()}"
         else:
             providers = ", ".join(runtime.available_providers)
             text = f"{runtime.version}, opsets up to {runtime.max_opset}, {providers}"

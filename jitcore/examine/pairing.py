@@ -1,14 +1,83 @@
 """Matching the inputs and outputs of two models whose interfaces may differ."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
+import onnx_ir as ir
 
-from jitcore.verify.interface import Dim, Feed, Input, is_float
+from jitcore.findings import Finding
+from jitcore.findings.examine import CompareNote
+from jitcore.samples import Dim, Feed, Input, Shapes, is_float, model_inputs
 
 
-def paired(ours: Sequence[str], theirs: Sequence[str]) -> dict[str, str]:
+@dataclass(frozen=True)
+class Pairing:
+    """Which inputs and outputs of model B stand for those of model A."""
+
+    inputs: list[Input]
+    """A's inputs, with the axes fixed that B fixes."""
+    fixed_shapes: Shapes
+    """Those of them that only B takes in one shape. Samples are cut to fit."""
+    inputs_in_b: dict[str, Input]
+    """B's input for each of A's that has one."""
+    unfed: list[str]
+    """B's required inputs that A has nothing for."""
+    outputs: dict[str, str]
+    only_in_a: list[str]
+    only_in_b: list[str]
+
+    @classmethod
+    def of(cls, a: ir.Model, b: ir.Model) -> Self:
+        ours, theirs = ({spec.name: spec for spec in model_inputs(model)} for model in (a, b))
+        left = [name for name, spec in ours.items() if spec.required or name in theirs]
+        right = [name for name, spec in theirs.items() if spec.required or name in ours]
+        names = _paired(left, right)
+        in_b = {name: theirs[other] for name, other in names.items()}
+        inputs = _narrowed(list(ours.values()), in_b)
+        fixed = {
+            spec.name: tuple(dim for dim in spec.dims if isinstance(dim, int))
+            for spec in inputs
+            if spec.dims and spec.dims != ours[spec.name].dims
+            if all(isinstance(dim, int) for dim in spec.dims)
+        }
+        of_a, of_b = ([value.name or "" for value in model.graph.outputs] for model in (a, b))
+        outputs = _paired(of_a, of_b)
+        return cls(
+            inputs=inputs,
+            fixed_shapes=fixed,
+            inputs_in_b=in_b,
+            unfed=[name for name in right if name not in names.values()],
+            outputs=outputs,
+            only_in_a=[name for name in of_a if name not in outputs],
+            only_in_b=[name for name in of_b if name not in outputs.values()],
+        )
+
+    def feed_for_b(self, feed: Feed) -> Feed:
+        return {
+            target.name: _in_type_of(target, feed[name])
+            for name, target in self.inputs_in_b.items()
+            if name in feed
+        }
+
+    def notes(self) -> Iterator[Finding]:
+        """Where the two interfaces differ."""
+        for spec in self.inputs:
+            if (other := self.inputs_in_b.get(spec.name)) is None:
+                if spec.required:
+                    yield CompareNote.UNUSED_INPUT(name=spec.name)
+                continue
+            if other.name != spec.name:
+                yield CompareNote.INPUT_BY_POSITION(a=spec.name, b=other.name)
+            if other.dtype != spec.dtype:
+                yield CompareNote.OTHER_TYPE(name=spec.name, a=spec.dtype, b=other.dtype)
+        for ours, theirs in self.outputs.items():
+            if ours != theirs:
+                yield CompareNote.OUTPUT_BY_POSITION(a=ours, b=theirs)
+
+
+def _paired(ours: Sequence[str], theirs: Sequence[str]) -> dict[str, str]:
     """By name, and the rest in their order if both sides have as many left."""
     shared = set(ours) & set(theirs)
     left, right = ([name for name in side if name not in shared] for side in (ours, theirs))
@@ -16,37 +85,8 @@ def paired(ours: Sequence[str], theirs: Sequence[str]) -> dict[str, str]:
     return {name: rest.get(name, name) for name in ours if name in shared or name in rest}
 
 
-@dataclass(frozen=True)
-class Bridge:
-    """How a feed for model A becomes one for model B."""
-
-    inputs: list[Input]
-    """A's inputs, with the axes fixed that B fixes."""
-    targets: dict[str, Input]
-    """B's input for each of A's that has one."""
-    unfed: list[str]
-    """B's required inputs that A has nothing for."""
-
-    def carry(self, feed: Feed) -> Feed:
-        return {
-            target.name: _in_type_of(target, feed[name])
-            for name, target in self.targets.items()
-            if name in feed
-        }
-
-
-def bridge(ours: list[Input], theirs: list[Input]) -> Bridge:
-    by_name = {spec.name: spec for spec in theirs}
-    names = {spec.name: spec.name for spec in ours if spec.name in by_name}
-    left = [spec.name for spec in ours if spec.required and spec.name not in names]
-    right = [spec.name for spec in theirs if spec.required and spec.name not in names]
-    names |= paired(left, right)
-    targets = {name: by_name[other] for name, other in names.items()}
-    unfed = [name for name in right if name not in names.values()]
-    return Bridge(_narrowed(ours, targets), targets, unfed)
-
-
 def _narrowed(inputs: list[Input], targets: dict[str, Input]) -> list[Input]:
+    """Give A's dynamic axes the sizes that B fixes, wherever an axis of that name occurs."""
     sizes: dict[Dim, int] = {}
     narrowed = []
     for spec in inputs:

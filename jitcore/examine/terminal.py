@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from jitcore.examine.comparison import Comparison
+from jitcore.examine.comparison import ModelComparison
 from jitcore.examine.contents import Contents, Port
 from jitcore.report import wording
 from jitcore.report.terminal import change_line, note_lines, under_one_label
@@ -56,7 +56,7 @@ def largest_tensors(contents: Contents) -> list[str]:
     return columns([header, *rows], "<<<>>") if rows else []
 
 
-def comparison_lines(comparison: Comparison) -> Iterator[Line]:
+def comparison_lines(comparison: ModelComparison) -> Iterator[Line]:
     a, b, found = comparison.a, comparison.b, comparison.found
     yield change_line(wording.size_change(a.bytes, b.bytes))
     yield "Error", error_text(comparison)
@@ -73,7 +73,7 @@ def comparison_lines(comparison: Comparison) -> Iterator[Line]:
     yield from note_lines(found.notes)
 
 
-def error_text(comparison: Comparison) -> str:
+def error_text(comparison: ModelComparison) -> str:
     found, kind = comparison.found, _compared_kind(comparison)
     if found.reason is not None:
         return f"{NOT_COMPARED}: {wording.reason_and_remedy(found.reason, found.remedy, 'compare')}"
@@ -88,7 +88,7 @@ def error_text(comparison: Comparison) -> str:
     return "; ".join(parts)
 
 
-def difference_table(comparison: Comparison) -> list[str]:
+def difference_table(comparison: ModelComparison) -> list[str]:
     """The worst outputs or tensors."""
     every = comparison.found.differences
     if not (shown := every[:_MOST_ROWS]):
@@ -102,7 +102,7 @@ def difference_table(comparison: Comparison) -> list[str]:
     return [*columns([header, *rows], f"<{'>' * len(headings)}<"), *_rest(every, shown)]
 
 
-def _compared_kind(comparison: Comparison) -> str:
+def _compared_kind(comparison: ModelComparison) -> str:
     return "output" if comparison.a.format == "onnx" else "tensor"
 
 

@@ -6,10 +6,10 @@ from jitcore.examine.differences import DifferenceSum, Observations
 from jitcore.findings.examine import ComparedOn, NotCompared, ToCompare
 from jitcore.io.safetensors_file import Array, SafetensorsFile
 from jitcore.io.tensors import readers
-from jitcore.passes.workspace import Progress
 from jitcore.quant import QuantizedTensor, dequantize
+from jitcore.support.progress import Progress
 from jitcore.support.text import counted
-from jitcore.verify.outputs import flatten
+from jitcore.verify import Output
 
 _Reader = Callable[[], QuantizedTensor | Array]
 _PACKED_SUFFIXES = ("_packed", "_scale")  # what a layout for transformers adds to a weight's name
@@ -40,7 +40,7 @@ def compare_weights(
     for done, name in enumerate(shared):
         progress("comparing tensors", done, len(shared))
         total = DifferenceSum(name, name)
-        total.add(flatten(_values(ours[name])), flatten(_values(theirs[name])))
+        total.add(Output.of(_values(ours[name])), Output.of(_values(theirs[name])))
         found.differences.append(total.result())
     found.description = ComparedOn.TENSORS(tensors=counted(len(shared), "tensor"))
     return found

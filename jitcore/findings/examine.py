@@ -15,7 +15,6 @@ class NotCompared(Code):
     PACKED = "one holds weights that are packed for transformers"
     NO_COMMON_TENSOR = "they have no tensor name in common"
     NO_MEMORY = "both do not fit in memory: {shortage}"
-    CANNOT_LOAD = "onnxruntime cannot load {model}: {error}"
     MISSING_INPUT = "B needs the input {name!r}, which A lacks"
     OTHER_OUTPUTS = "their outputs differ in names and in number"
     A_REFUSES = "A does not run on the samples ({feed}): {error}"

@@ -9,8 +9,7 @@ from typing import NamedTuple
 from jitcore.compress import TensorReport
 from jitcore.config import Config
 from jitcore.passes.workspace import Trial
-from jitcore.verify import Latency, Verification
-from jitcore.verify.scores import names_scores
+from jitcore.verify import Latency, Verification, names_scores
 
 SCHEMA_VERSION = 1
 

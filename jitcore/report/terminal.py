@@ -41,7 +41,7 @@ def one_screen(
 
 def verdict(check: Verification) -> str:
     if check.verified:
-        return f"yes, on {wording.verified_on(check)}"
+        return f"yes, on {check.brief_description}"
     return f"{NOT_VERIFIED}: {wording.reason_and_remedy(check.reason, check.remedy, 'verify')}"
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from jitcore.findings import code_of
 from jitcore.report.measurements import Measurements, PassReport, has_scores, left_alone
 from jitcore.support.text import human_bytes
-from jitcore.verify import Latency, Verification
+from jitcore.verify import Latency
 
 PASS_COLUMNS = ("pass", "removed", "modified", "saved", "seconds")
 
@@ -140,11 +140,6 @@ def lossy_or_lossless(report: Measurements) -> str:
 def metric_name(report: Measurements) -> str:
     metric = report.config.metric
     return metric if isinstance(metric, str) else getattr(metric, "__name__", "a function")
-
-
-def verified_on(check: Verification) -> str:
-    """Without the shapes of generated inputs, which the full report keeps."""
-    return check.description.partition(" (")[0]
 
 
 def reason_and_remedy(reason: str | None, remedy: str | None, aim: str) -> str:

@@ -76,6 +76,19 @@ def test_compare_agrees_with_the_report():
         assert found[key] == pytest.approx(check["verification"][key])
 
 
+def test_kl_and_top1_are_taken_only_for_scores():
+    _, found = compared(layers("last_hidden_state"), layers("last_hidden_state"))
+    assert [(item["kl"], item["top1"]) for item in found["differences"]] == [(None, None)]
+
+
+def test_a_model_that_takes_no_generated_input_is_called_a_and_needs_samples():
+    model = """(float[N] x) => (float[?,?] y) {
+        s = Constant<value_ints = [9973, 7919]>() y = Reshape(x, s) }"""
+    _, found = compared(model, SAME)
+    assert found["reason"].startswith("A refused every generated input")
+    assert found["remedy"] == "give real samples with --data"
+
+
 def test_sizes_are_compared_without_onnxruntime(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     text, found = compared(layers(), SAME)

@@ -2,7 +2,8 @@ import re
 
 import pytest
 
-from jitcore.config import TARGETS, WEIGHT_FORMATS
+from jitcore.config import TARGETS
+from jitcore.formats import ALL_FORMATS
 from tests.docs.pages import PAGES, ROOT, anchors, blocks, links
 
 
@@ -34,7 +35,7 @@ def test_the_table_of_targets_is_the_code_s(target):
     lines = (ROOT / "docs/targets.md").read_text(encoding="utf-8").splitlines()
     row = next(line for line in lines if line.startswith(f"| {target.name} |"))
     _, runtime, ceiling, integer, refused = (cell.strip() for cell in row.split("|")[1:-1])
-    too_new = {name for name, f in WEIGHT_FORMATS.items() if (f.opset or 0) > target.max_opset}
+    too_new = {name for name, f in ALL_FORMATS.items() if (f.cast_opset or 0) > target.max_opset}
     assert (runtime, int(ceiling)) == (target.runtime, target.max_opset)
     assert integer == ("yes" if target.integer_matmul else "no")
     assert set(re.findall(r"\w+", refused)) == too_new | set(target.missing_formats)

@@ -61,7 +61,7 @@ def _last_part(path: str | Path) -> str:
 def _header(report: Measurements, source: str, output: str) -> Html:
     check, kind = report.verification, wording.lossy_or_lossless(report)
     if check.verified:
-        css, word, rest = "good", "Verified", f" on {wording.verified_on(check)}"
+        css, word, rest = "good", "Verified", f" on {check.brief_description}"
     else:
         cause = wording.reason_and_remedy(check.reason, check.remedy, "verify")
         css, word, rest = "warning", NOT_VERIFIED, f": {cause}"
