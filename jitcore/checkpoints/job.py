@@ -94,11 +94,3 @@ def _notes(checkpoint: Checkpoint, written: Written) -> Iterator[Finding]:
 
 def _some(names: Sequence[str]) -> str:
     return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
-
-
-def __getattr__(name: str) -> object:
-    if name not in ("optimize_checkpoint", "why_not_on_checkpoints"):
-        raise AttributeError(name)
-    from jitcore.checkpoints import old_job
-
-    return getattr(old_job, name)

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from jitcore.compress.planning import WeightPlan
-from jitcore.compress.recording import Feed, record
+from jitcore.compress.recording import record
 from jitcore.graph.editor import Editor
 from jitcore.graph.nodes import (
     Array,
@@ -20,6 +20,7 @@ from jitcore.graph.nodes import (
     operand,
     optional,
 )
+from jitcore.samples import Feed
 
 FLOAT = ir.DataType.FLOAT
 
@@ -88,11 +89,7 @@ def on_grid(model: ir.Model, plans: Iterable[WeightPlan]) -> dict[ir.Value, ir.V
     They are the inputs and outputs of static Convs, and the values from one to the next, so that
     the data stays in integers all the way.
     """
-    convs = (
-        plans
-        if isinstance(plans, set)
-        else {layer for plan in plans if (layer := plan.static_layer) and is_op(layer, "Conv")}
-    )
+    convs = {layer for plan in plans if (layer := plan.static_layer) and is_op(layer, "Conv")}
     found: dict[ir.Value, ir.Value] = {}
     for node in model.graph:
         data = [value for value in node.inputs if value is not None]
@@ -139,16 +136,10 @@ def find_grids(
     editor: Editor, plans: Sequence[WeightPlan], feeds: Sequence[Feed]
 ) -> dict[str, Grid]:
     """The grids that the static layers need, for each value that stayed finite on the samples."""
-    if isinstance(editor, ir.Model):
-        return _grids(Editor(editor), plans, feeds)
     inputs = [operand(layer, 0) for plan in plans if (layer := plan.static_layer)]
     if not inputs:
         return {}
     names = {value.name or "" for value in (*on_grid(editor.model, plans), *inputs)}
-    return _grids(editor, names, feeds)
-
-
-def _grids(editor, names, feeds):
     ranges = dict.fromkeys(names, (0.0, 0.0))
     samples: dict[str, list[Array]] = {name: [] for name in names}
     random = np.random.default_rng(0)

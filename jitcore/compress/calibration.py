@@ -9,13 +9,13 @@ import onnx_ir as ir
 
 from jitcore.compress.gptq import Moments, moments_from
 from jitcore.compress.planning import WeightPlan
-from jitcore.compress.recording import Feed, input_rows, record
+from jitcore.compress.recording import input_rows, record
 from jitcore.graph.editor import Editor
 from jitcore.graph.nodes import Array, attribute, is_op, operand, tensor_of
+from jitcore.samples import Feed
 
-MAX_INPUTS = 8192
-"""A layer with more inputs than this has their sizes recorded, and not their correlations."""
-
+# A layer with more inputs than this has their sizes recorded, and not their correlations.
+_MAX_INPUTS = 8192
 _BYTES_AT_ONCE = 512 << 20
 _ROWS_PER_LAYER = 16_384
 
@@ -32,17 +32,14 @@ class _LayerInput:
 
     @property
     def nbytes(self) -> int:
-        return 4 * self.groups * self.inputs * (self.inputs if self.inputs <= MAX_INPUTS else 1)
+        return 4 * self.groups * self.inputs * (self.inputs if self.inputs <= _MAX_INPUTS else 1)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Calibration:
     """The file with the moments of each weight's inputs. They are read one layer at a time."""
 
     files: Mapping[str | None, Path]
-
-    def gather(self, model, plans, feeds, progress):
-        self.files = calibrate(Editor(model), plans, feeds, self.files, progress).files
 
     def __bool__(self) -> bool:
         return bool(self.files)
@@ -64,8 +61,12 @@ def calibrate(
     feeds: Sequence[Feed],
     folder: Path,
     progress: Callable[[int, int], None],
+    max_bytes: int = _BYTES_AT_ONCE,
 ) -> Calibration:
-    """Run the feeds, and keep the moments in `folder`. Raises RunError."""
+    """Run the feeds, and keep the moments in `folder`. Raises RunError.
+
+    The model is run once for each set of layers whose sums fit in `max_bytes` together.
+    """
     weights: dict[_LayerInput, list[str | None]] = {}
     shared: dict[object, _LayerInput] = {}
     for plan in plans:
@@ -74,7 +75,8 @@ def calibrate(
             key = source.layer if is_op(source.layer, "Conv", "Gemm") else source.name
             weights.setdefault(shared.setdefault(key, source), []).append(plan.value.name)
     files: dict[str | None, Path] = {}
-    sums = (item for part in _rounds(list(weights)) for item in _products(editor, part, feeds))
+    rounds = _rounds(list(weights), max_bytes)
+    sums = (item for sources in rounds for item in _products(editor, sources, feeds))
     for done, (source, products, count) in enumerate(sums):
         progress(done, len(weights))
         path = folder / f"{done}.npz"
@@ -100,11 +102,10 @@ def _source_of(plan: WeightPlan, model: ir.Model) -> _LayerInput | None:
     )
 
 
-def _rounds(sources: list[_LayerInput]) -> Iterator[list[_LayerInput]]:
-    """The model is run once for each set of layers whose sums fit in memory together."""
+def _rounds(sources: list[_LayerInput], max_bytes: int) -> Iterator[list[_LayerInput]]:
     taken: list[_LayerInput] = []
     for source in sources:
-        if taken and sum(item.nbytes for item in taken) + source.nbytes > _BYTES_AT_ONCE:
+        if taken and sum(item.nbytes for item in taken) + source.nbytes > max_bytes:
             yield taken
             taken = []
         taken.append(source)
@@ -123,7 +124,7 @@ def _products(
         for source in sources:
             rows = input_rows(source.layer, source.kernel, values[source.name], most)
             with np.errstate(all="ignore"):
-                if source.inputs <= MAX_INPUTS:
+                if source.inputs <= _MAX_INPUTS:
                     product = rows.transpose(0, 2, 1) @ rows
                 else:
                     product = np.square(rows).sum(axis=1)

@@ -188,6 +188,3 @@ class Encoder:
 
     def _as(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
         return value if self._g.fact(value).dtype == dtype else self._g.op("Cast", value, to=dtype)
-
-
-Plan = WeightPlan

@@ -114,11 +114,7 @@ def scales_to_store(scales: Array, scheme: Scheme) -> Array:
     return scales
 
 
-def choose_codes(*given):
-    return round_weights(*given)
-
-
-def round_weights(
+def choose_codes(
     weights: Array, scales: Array, zeros: Array | None, scheme: Scheme, moments: Sequence[Moments]
 ) -> Array:
     """The bits of each code, a byte each, for float32 scales and zero points."""

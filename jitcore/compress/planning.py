@@ -240,6 +240,3 @@ def _has_key_value_cache(model: ir.Model) -> bool:
         if value.shape is not None and len(value.shape) == 4
         for node in value.consumers()
     )
-
-
-REPLACEABLE = LeftAlone.REPLACEABLE()

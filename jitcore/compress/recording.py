@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -12,14 +11,12 @@ from jitcore.graph.footprint import memory_shortage
 from jitcore.graph.nodes import Array, attribute, defined_in
 from jitcore.io.models import stage_model
 from jitcore.runtime import NotEnoughMemory, Session
-
-Feed = dict[str, Any]
+from jitcore.samples import Feed
 
 
 @contextmanager
 def loaded(editor: Editor) -> Iterator[Session]:
     """A session of the editor's model, from the editor's runtime. Raises RunError."""
-    editor = Editor(editor) if isinstance(editor, ir.Model) else editor
     assert editor.runtime is not None
     if shortage := memory_shortage(editor.model):
         raise NotEnoughMemory(f"not enough memory: {shortage}")

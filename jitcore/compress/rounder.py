@@ -18,19 +18,12 @@ from jitcore.formats import Array
 _ESTIMATED_ELEMENTS = 1 << 18
 
 
-@dataclass
+@dataclass(frozen=True)
 class Rounder:
     """A search, which builds many models from the same weights, gives it a `cache`."""
 
     calibration: Calibration | None = None
     cache: dict[Hashable, tuple[Stored, TensorReport]] | None = None
-    memory: dict | None = None
-
-    def __post_init__(self):
-        self.cache = self.memory if self.cache is None else self.cache
-
-    def recovered(self, plan):
-        return self.restored(plan)
 
     def round(self, plan: WeightPlan) -> tuple[Stored, TensorReport]:
         """Return the rounded `plan.layout.matrix`, and its record. Raises Unfit."""
@@ -42,7 +35,7 @@ class Rounder:
 
     def _round(self, plan: WeightPlan) -> tuple[Stored, TensorReport]:
         scheme, layout, name = plan.scheme, plan.layout, plan.value.name or ""
-        matrix = layout.as_matrix(plan.checked_values())
+        matrix = layout.matrix(plan.checked_values())
         check_cast(matrix.dtype, scheme)
         # Above 8 bits there is no error left to compensate.
         calibration = None if plan.in_subgraph or scheme.bits > 8 else self.calibration
@@ -69,7 +62,7 @@ class Rounder:
         layout, name = plan.layout, plan.value.name
         groups = self.calibration.moments(name, correlations=False) if self.calibration else None
         moments = groups[0] if groups and len(groups) == 1 else None
-        matrix = np.moveaxis(layout.as_matrix(plan.tensor.numpy()), layout.channel_axis, 1)
+        matrix = np.moveaxis(layout.matrix(plan.tensor.numpy()), layout.channel_axis, 1)
         step = math.ceil(matrix.size / _ESTIMATED_ELEMENTS)
         sample = np.ascontiguousarray(matrix[:, ::step], np.float32)
         weighting, errors = [moments or Moments.uniform(layout.columns)], []
@@ -85,16 +78,3 @@ def _cache_key(plan: WeightPlan) -> Hashable:
     """The same in every copy of the model. Each subgraph may have a tensor of the same name."""
     digest = hashlib.sha256(plan.tensor.tobytes()).digest() if plan.in_subgraph else None
     return plan.value.name, plan.scheme, plan.layout, digest
-
-
-checked_values = WeightPlan.checked_values
-
-
-def weighted_error(matrix, scheme, importance):
-    sample = np.ascontiguousarray(matrix[:: math.ceil(matrix.size / 2**18)].T, np.float32)
-    moments = Moments.uniform(len(sample))
-    if importance is not None:
-        moments = Moments(importance, moments.order, None)
-    values = restore(round_tensor(sample, scheme, [moments], channel_axis=1), sample.dtype)
-    by_input = np.square(values - sample, dtype=np.float64).sum(axis=1)
-    return float(by_input.sum() if importance is None else by_input @ importance)

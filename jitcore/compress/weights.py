@@ -50,9 +50,6 @@ class WeightLayout:
         return int(0 < inputs == min(self.channels, default=0))
 
     def matrix(self, weight: Array) -> Array:
-        return np.moveaxis(self.as_matrix(weight), self.channel_axis, 0)
-
-    def as_matrix(self, weight: Array) -> Array:
         """The values in C order, as [channels, inputs] or as [inputs, channels]."""
         if self.channel_axis == 1:
             return np.ascontiguousarray(weight).reshape(self.columns, self.rows)
@@ -160,6 +157,3 @@ def _layout(node: ir.Node, index: int, shape: tuple[int, ...], axes: list[int]) 
         case _:
             raise Unfit(LeftAlone.OTHER_READER(operator=node.op_type))
     return WeightLayout(shape, tuple(sorted(axes[axis] for axis in channels)))
-
-
-NotAWeight = Unfit

@@ -12,7 +12,7 @@ from jitcore.formats import ALL_FORMATS
 from jitcore.runtime import Runtime
 from tests.compress.test_graphs import LAYERS, as_loaded, compress, layer
 from tests.graphs import relative_error, run
-from tests.optimizer.test_tuning import convnet, error_in_use, perceptron, samples
+from tests.search.models import convnet, error_in_use, perceptron, samples
 from tests.traps.kit import build, i64, rand
 
 # The relative error on normally distributed weights, with a margin.

@@ -1,0 +1,25 @@
+import dataclasses
+
+import numpy as np
+import onnx_ir as ir
+
+from jitcore import Config
+from jitcore.compress.calibration import calibrate
+from jitcore.compress.planning import fit_plans
+from jitcore.config import TARGETS
+from jitcore.graph.editor import Editor
+from jitcore.runtime import Runtime
+from tests.search.models import perceptron, samples
+
+
+def test_statistics_gathered_layer_by_layer_are_the_same(tmp_path):
+    editor = Editor(ir.from_proto(perceptron()), TARGETS["cpu"], Runtime())
+    plans = fit_plans(editor, Config(weights="int4"))
+    given = editor, list(plans.values()), [samples(16)]
+    (tmp_path / "parts").mkdir()
+    whole = calibrate(*given, tmp_path, lambda done, total: None)
+    parts = calibrate(*given, tmp_path / "parts", lambda done, total: None, max_bytes=1)
+    assert len(plans) == 3
+    for name in plans:
+        (ours,), (theirs,) = whole.moments(name), parts.moments(name)
+        np.testing.assert_equal(dataclasses.asdict(ours), dataclasses.asdict(theirs))
