@@ -4,8 +4,16 @@ import numpy as np
 import onnx
 
 import jitcore
+from jitcore.config import TARGETS
+from jitcore.graph.editor import Editor
+from jitcore.io.models import from_proto
+from jitcore.runtime import Runtime
 from tests.traps.judge import session
 from tests.traps.kit import feeds, graphs
+
+
+def editor_of(proto, target=TARGETS["cpu"]):
+    return Editor(from_proto(proto), target, Runtime())
 
 
 def ops(model):

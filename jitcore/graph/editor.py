@@ -27,7 +27,7 @@ from jitcore.graph.nodes import (
 )
 from jitcore.graph.operators import schema
 from jitcore.io.models import copy_model
-from jitcore.io.spill import SPILL, Spill
+from jitcore.io.spill import Spill
 from jitcore.runtime import Runtime
 
 Operand = ir.Value | np.ndarray | np.generic | None
@@ -43,17 +43,16 @@ class Editor:
     """Builds nodes in front of an anchor, and swaps them in for old ones.
 
     `target` decides which operators may be built. `runtime` computes the constants that NumPy
-    cannot, and without one they stay unfolded. Large new constants go to `spill`, if there is one.
+    cannot. Large new constants go to `spill`, if there is one.
     """
 
     def __init__(
         self,
         model: ir.Model,
         target: Target = TARGETS["cpu"],
-        runtime: Runtime | None = Runtime(),  # noqa: B008
+        runtime: Runtime = Runtime(),  # noqa: B008
         spill: Spill | None = None,
     ) -> None:
-        spill = spill or model.meta.get(SPILL)
         self.model, self.target, self.runtime, self.spill = model, target, runtime, spill
         self.evaluator = ConstantEvaluator(model, runtime)
         self.names = Names(model.graph)

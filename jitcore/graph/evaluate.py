@@ -60,7 +60,7 @@ def may_fold(node: ir.Node) -> bool:
 class ConstantEvaluator:
     """Computes the constant nodes of one model, and remembers which of them failed in a worker."""
 
-    def __init__(self, model: ir.Model, runtime: Runtime | None) -> None:
+    def __init__(self, model: ir.Model, runtime: Runtime) -> None:
         self._model, self._runtime = model, runtime
         self._failed: WeakSet[ir.Node] = WeakSet()  # every later round would try them again
         self._faults = 0
@@ -94,7 +94,7 @@ class ConstantEvaluator:
         self, node: ir.Node, known: Mapping[ir.Value, Array], limits: Limits | None
     ) -> list[Array | None] | None:
         """In a worker if there are `limits`, and else in this process."""
-        if self._runtime is None or self._runtime.version is None:
+        if self._runtime.version is None:
             return None
         model, feed = _as_model(node, known, opset_ids(self._model))
         runtime = dataclasses.replace(self._runtime, threads=1)  # sums keep one order

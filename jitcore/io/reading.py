@@ -15,7 +15,6 @@ from jitcore.io.decode import decode_model
 from jitcore.io.encode import encode_model, write_inline
 from jitcore.io.extras import ORIGIN, Origin
 from jitcore.io.sources import DataFolder, SourceFile, StrPath, as_path
-from jitcore.io.spill import SPILL
 from jitcore.io.weights import TensorSharer, external_entries, read_tensor
 
 _MAPPED_BYTES = 16 << 20
@@ -70,8 +69,6 @@ def copy_model(model: ir.Model) -> ir.Model:
     with _errors_about("Cannot use this model."):
         copy = decode_model(encode_model(model, detach), attach)
     ORIGIN.attach(copy, ORIGIN.of(model) or Origin(None, tuple(sharer.files)))
-    if SPILL in model.meta:
-        copy.meta[SPILL] = model.meta[SPILL]
     return copy
 
 

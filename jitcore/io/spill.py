@@ -18,10 +18,6 @@ from jitcore.io.background import MIN_BYTES, in_background
 from jitcore.io.sources import Bytes, read_range
 from jitcore.io.weights import FileTensor, chunks
 
-SPILL = "jitcore.spill"
-"""The key under which a model's `meta` holds its Spill. Copies of the model share it."""
-
-_BACKGROUND_BYTES = MIN_BYTES
 # The weights of a small model never touch the disk.
 MEMORY_BYTES = 32 << 20
 
@@ -115,9 +111,3 @@ class _Extent:
             if len(data) < size:
                 raise OSError("a temporary file was cut short")
         return data
-
-
-def scratch_folder(model: ir.Model) -> Path | None:
-    """The folder for large temporary files about `model`, or None for the system's."""
-    spill: Spill | None = model.meta.get(SPILL)
-    return None if spill is None else spill.folder()

@@ -18,7 +18,6 @@ from jitcore.io.extras import ORIGIN, Origin
 from jitcore.io.locks import locked
 from jitcore.io.reading import data_files
 from jitcore.io.sources import StrPath, as_path
-from jitcore.io.spill import scratch_folder
 from jitcore.io.weights import chunks
 
 # protobuf stops at 2 GiB, and some of its parsers a little before.
@@ -216,7 +215,7 @@ def stage_model(
                 data_name = _data_name(target, ORIGIN.of(model))
             else:
                 target = atomic.follow_link(target)
-    with atomic.staging_folder(target, scratch or scratch_folder(model)) as folder:
+    with atomic.staging_folder(target, scratch) as folder:
         with atomic.reporting(target or folder):
             staged = StagedModel(placement, folder, target, data_name)
         yield staged

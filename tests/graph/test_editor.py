@@ -3,15 +3,14 @@
 import numpy as np
 import pytest
 
-from jitcore.graph.editor import Editor
-from jitcore.io.models import from_proto
+from tests.graphs import editor_of
 from tests.traps.kit import build, f32
 
 
 def edited(body, old, make, how, **weights):
     """What is known of `y` before and after `make(editor, values)` takes the place of `old`."""
-    model = from_proto(build(f"(float[1,2,4,4] x) => (float[?,?,?,?] y) {{ {body} }}", **weights))
-    graph, editor = model.graph, Editor(model)
+    editor = editor_of(build(f"(float[1,2,4,4] x) => (float[?,?,?,?] y) {{ {body} }}", **weights))
+    graph = editor.model.graph
     values = {
         value.name: value for node in graph for value in (*node.inputs, *node.outputs) if value
     }
@@ -52,12 +51,13 @@ class TestFactsDownstream:
 @pytest.mark.parametrize("width", [3, 100])
 def test_a_reader_of_many_values_is_rewired_like_any_other(width):
     others = ", x" * (width - 3)
-    model = from_proto(
+    editor = editor_of(
         build(f"(float[4] x) => (float[4] y) {{ a = Neg(x) y = Sum(a, x, a{others}) }}")
     )
-    (x,), (negation, total), editor = model.graph.inputs, model.graph, Editor(model)
+    graph = editor.model.graph
+    (x,), (negation, total) = graph.inputs, graph
     editor.move_to(negation)
     editor.replace(negation, [x])
-    assert list(model.graph) == [total]
+    assert list(graph) == [total]
     assert total.inputs == (x,) * width
     assert sorted(index for _, index in x.uses()) == list(range(width))

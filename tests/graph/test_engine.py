@@ -1,15 +1,14 @@
 import pytest
 
-from jitcore.graph.editor import Editor
 from jitcore.graph.engine import RuleFault, RuleSet
-from jitcore.io.models import from_proto, to_proto
-from tests.graphs import ops
+from jitcore.io.models import to_proto
+from tests.graphs import editor_of, ops
 from tests.traps.kit import build, f32
 
 
 def editor():
     model = build("(float[2] x) => (float[2] y) { a = local.Neg(x) y = Neg(a) }")
-    return Editor(from_proto(model))
+    return editor_of(model)
 
 
 def test_what_a_rule_builds_and_abandons_is_removed():
@@ -69,5 +68,5 @@ def test_a_slow_loop_in_a_large_graph_is_detected_early():
         return 1
 
     with pytest.raises(RuleFault, match="once_a_round"):
-        rules.apply(Editor(from_proto(model)))
+        rules.apply(editor_of(model))
     assert len(rounds) < 100

@@ -42,11 +42,16 @@ def test_the_shortcuts_do_what_the_public_calls_do(replace, width):
     assert (use_count(a), use_count(b)) == (width - 2, 1), MOVED.format("uses")
 
 
-def test_no_other_module_reaches_into_a_node_or_a_value():
-    access = re.compile(r"\b(?:node|value|graph|model|tensor|ir)\._[a-z]|onnx_ir\._")
+def users_of(pattern):
+    """The modules that import onnx_ir and match the pattern."""
     files = Path(jitcore.__file__).parent.rglob("*.py")
-    sources = {path: path.read_text(encoding="utf-8") for path in files}
-    users = [
-        path.name for path, text in sources.items() if "onnx_ir" in text and access.search(text)
-    ]
-    assert users == ["internals.py"]
+    texts = {path: path.read_text(encoding="utf-8") for path in files}
+    return [p.name for p, text in texts.items() if "onnx_ir" in text and re.search(pattern, text)]
+
+
+def test_only_one_module_keeps_anything_in_meta():
+    assert users_of(r"\.meta\b") == ["extras.py"]
+
+
+def test_no_other_module_reaches_into_a_node_or_a_value():
+    assert users_of(r"\b(?:node|value|graph|model|tensor|ir|onnx_ir)\._[a-z]") == ["internals.py"]

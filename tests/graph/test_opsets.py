@@ -6,10 +6,8 @@ import pytest
 import jitcore
 from jitcore.config import TARGETS
 from jitcore.findings.graph import OpsetObstacle
-from jitcore.graph.editor import Editor
 from jitcore.graph.opsets import obstacle
-from jitcore.io.models import from_proto
-from tests.graphs import rewrite
+from tests.graphs import editor_of, rewrite
 from tests.traps.kit import bn, build, f32, i64, rand
 
 # The oldest opset that has the form, and a body that reads x of [2, 4, 6, 6].
@@ -66,9 +64,9 @@ def test_a_form_without_a_successor_is_refused():
 
 
 def test_the_target_says_where_an_operators_kernels_end():
-    model = from_proto(old_model(18, "y = Erf(x)", {}))
-    assert obstacle(Editor(model), 23) is None
-    editor = Editor(model, dataclasses.replace(TARGETS["cpu"], kernels_end={"Erf": 22}))
+    model = old_model(18, "y = Erf(x)", {})
+    assert obstacle(editor_of(model), 23) is None
+    editor = editor_of(model, dataclasses.replace(TARGETS["cpu"], kernels_end={"Erf": 22}))
     assert obstacle(editor, 21) is None
     found = obstacle(editor, 22)
     assert (found.code, found.values["op_type"]) == (OpsetObstacle.NO_KERNEL, "Erf")

@@ -9,11 +9,10 @@ from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
 import jitcore
-from jitcore.graph.editor import Editor
 from jitcore.graph.evaluate import is_deterministic
 from jitcore.io.models import from_proto
 from jitcore.runtime import RunError, Runtime
-from tests.graphs import ops
+from tests.graphs import editor_of, ops
 
 RUNTIME = Runtime(threads=1)
 
@@ -85,7 +84,7 @@ def test_constant_inputs_keep_every_answer_and_most_fold_completely(cases):
 
 def test_every_fact_is_true(cases):
     for name, model, _, answers in cases:
-        editor = Editor(from_proto(model))
+        editor = editor_of(model)
         for value in editor.model.graph.outputs:
             shape, actual = editor.fact(value).shape, answers[value.name]
             if shape is not None and isinstance(actual, np.ndarray):

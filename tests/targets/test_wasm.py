@@ -12,7 +12,7 @@ from jitcore.formats import ALL_FORMATS
 from tests.compress.test_formats import COLUMNS, EYE, IDS, LIMITS, ROWS, tied
 from tests.compress.test_graphs import LAYERS, layer
 from tests.graphs import ops, relative_error, run
-from tests.optimizer.test_tuning import convnet, perceptron, samples
+from tests.search.models import convnet, perceptron, samples
 from tests.targets.web import WebError, web_runtime
 from tests.traps.judge import TOLERANCES
 from tests.traps.kit import CASES, rand

@@ -29,7 +29,6 @@ SHAPE_CHAINS = shape_chains.FOLDING
 RESHAPES = reshapes.FUSION
 FUSED_OPERATORS = RuleSet(activations.FUSION, norms.FUSION, attention.FUSION, rotary.FUSION)
 """The fusions that need a newer opset. They change no weight, so they may follow calibration."""
-SPARING_WEIGHTS = FUSED_OPERATORS
 
 FOLDING = RuleSet(folding.FOLDING, SHAPE_CHAINS)
 DEAD_CODE = RuleSet(noops.DEAD_CODE, duplicates.DEAD_CODE, reshapes.DEAD_CODE)
