@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import onnx_ir as ir
 
-from jitcore.config import TARGETS, Target
+from jitcore.config import Target
 from jitcore.graph.evaluate import ConstantEvaluator
 from jitcore.graph.facts import Fact
 from jitcore.graph.inference import Inference
@@ -47,11 +47,7 @@ class Editor:
     """
 
     def __init__(
-        self,
-        model: ir.Model,
-        target: Target = TARGETS["cpu"],
-        runtime: Runtime = Runtime(),  # noqa: B008
-        spill: Spill | None = None,
+        self, model: ir.Model, target: Target, runtime: Runtime, spill: Spill | None = None
     ) -> None:
         self.model, self.target, self.runtime, self.spill = model, target, runtime, spill
         self.evaluator = ConstantEvaluator(model, runtime)
