@@ -1,14 +1,17 @@
 """The manual's examples, run in a folder that holds the files that they name.
 
 A page's `python` blocks run in order in one namespace, and so do the `jitcore` lines of its `sh`
-blocks. A `py` block is an excerpt of the source, and must only compile.
+blocks. A `py` block is an excerpt of the source, and must only compile. The first page runs on the
+real model that it downloads.
 """
 
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
+import sysconfig
 import tomllib
 from contextlib import ExitStack
 
@@ -21,7 +24,7 @@ from tests.checkpoints.builders import llama
 from tests.docs.pages import PAGES, ROOT, blocks
 from tests.traps.kit import build, rand
 
-GPU_PAGE = "docs/gpu.md"
+GPU_PAGE, FIRST_PAGE = "docs/gpu.md", "docs/getting-started.md"
 HUB_MODEL, SCHEDULER = "hf://HuggingFaceTB/SmolLM2-135M-Instruct", "tcp://HOST:8786"
 # The simulated device cannot hand memory to these libraries.
 NEED_A_DEVICE = ("torch", "onnxruntime")
@@ -43,7 +46,7 @@ def commands(page):
 
 
 def pages_with(examples, *, but=None):
-    pages = [page for page in PAGES if examples(page) and page != but]
+    pages = [page for page in PAGES if examples(page) and page not in (but, FIRST_PAGE)]
     marks = {page: [] if page == "README.md" else [pytest.mark.slow] for page in pages}
     return pytest.mark.parametrize("page", [pytest.param(p, marks=marks[p]) for p in pages])
 
@@ -95,6 +98,27 @@ def test_commands(page, files):
             environment = os.environ | {"PYTHONPATH": str(ROOT)}
             done = subprocess.run(["sh", "-c", shell], env=environment, capture_output=True)
         assert done.returncode == 0, f"{line}\n{done.stderr.decode()}"
+
+
+@pytest.mark.models
+def test_the_first_page_prints_what_it_shows(tmp_path, monkeypatch, capfd):
+    """Digits are not compared, since they depend on the CPU and on onnxruntime's version."""
+
+    def without_numbers(text):
+        return {re.sub(r"\d[\d.e-]*", "#", line) for line in text.strip().splitlines()}
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
+    namespace = {}
+    for language, code in blocks(FIRST_PAGE):
+        if language == "text":
+            assert without_numbers(code) <= without_numbers(capfd.readouterr().out)
+        elif language == "python":
+            exec(compile(code, FIRST_PAGE, "exec"), namespace)
+        else:
+            for line in code.strip().splitlines():
+                if not line.startswith("pip "):
+                    subprocess.run(shlex.split(line), check=True)
 
 
 def cluster():
