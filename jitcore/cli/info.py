@@ -10,7 +10,7 @@ from jitcore.cli.startup import import_optimizer
 def passes(as_json: Annotated[bool, json_switch()] = False) -> None:
     """List the passes in running order, with their expected impact."""
     import_optimizer()
-    from jitcore.passes import registered_passes
+    from jitcore.optimizer import registered_passes
 
     steps = registered_passes()
     if as_json:

@@ -10,7 +10,7 @@ from jitcore.graph.stored import StoredTensor, bytes_by_type, stored_tensors, ty
 from jitcore.io.checkpoints import shard_paths
 from jitcore.io.models import VerbatimType, read_model
 from jitcore.io.safetensors_file import SafetensorsFile
-from jitcore.optimizer.census import count_operators
+from jitcore.optimizer.snapshot import count_operators
 from jitcore.optimizer.sources import GraphSource, locate
 from jitcore.report.plain import plain_fields
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from jitcore.compress import TensorReport
 from jitcore.config import Config
-from jitcore.passes.workspace import Trial
+from jitcore.search import Trial
 from jitcore.verify import Latency, Verification, names_scores
 
 SCHEMA_VERSION = 1
