@@ -67,10 +67,9 @@ class Advice(Code):
         "A budget of {budget:g} allows {budget:.0%}. For per cent, write {budget:g}%."
     )
     OPSET_TOO_NEW = (
-        "No built-in pass ran, as opset {opset} is newer than the installed onnx knows "
-        "({newest}). Upgrade onnx, or export the model in an older opset."
+        "No built-in pass ran, as {reason}. Upgrade onnx, or export the model in an older opset."
     )
     OPSET_TOO_OLD = (
-        "No built-in pass ran, as opset {opset} is older than {oldest}. Export the model again, "
-        "or raise its opset with onnx.version_converter."
+        "No built-in pass ran, as {reason}. Export the model again, or raise its opset with "
+        "onnx.version_converter."
     )

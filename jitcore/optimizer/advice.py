@@ -3,8 +3,6 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import onnx_ir as ir
-
 from jitcore.compress import TensorReport
 from jitcore.config import Config
 from jitcore.findings import Finding, code_of
@@ -33,10 +31,9 @@ def advice(draft: Draft[Any], config: Config) -> Iterator[Finding]:
         yield from _on_unused_settings(compression.reason, config)
     if (config.max_error or 0) > 1 and config.metric in _METRICS_THAT_ARE_SHARES:
         yield Advice.BUDGET_ABOVE_ONE(budget=config.max_error)
-    is_graph = isinstance(draft.model, ir.Model)
-    if is_graph and config.level and (reason := unknown_opset(draft.model, config)):
+    if config.level and (reason := unknown_opset(draft.model, config)):
         too_new = reason.code is Inapplicable.OPSET_TOO_NEW
-        yield (Advice.OPSET_TOO_NEW if too_new else Advice.OPSET_TOO_OLD)(**reason.values)
+        yield (Advice.OPSET_TOO_NEW if too_new else Advice.OPSET_TOO_OLD)(reason=reason)
 
 
 def _on_tensors(tensors: Sequence[TensorReport], config: Config) -> Iterator[Finding]:

@@ -1,6 +1,5 @@
 """A model on its way through the passes, and the one function that runs and measures a pass."""
 
-import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -53,8 +52,8 @@ class Draft(Generic[_T]):
             return self
         return replace(self, reports={**self.reports, spec: self._unchanged(spec, reason)})
 
-    def ran(self, spec: PassSpec, changes: Changes, after: Snapshot, seconds: float) -> Self:
-        """Add a round to the pass's report."""
+    def ran(self, spec: PassSpec, changes: Changes, after: Snapshot) -> Self:
+        """Credit the pass with all that happened since the last snapshot, such as its search."""
         before = self.last
         old = self.reports[spec] if self.reports[spec].applied else self._unchanged(spec)
         nbytes = old.bytes_after + after.nbytes - before.nbytes
@@ -74,7 +73,7 @@ class Draft(Generic[_T]):
             operations_modified=old.operations_modified + modified,
             size_reduction_bytes=old.bytes_before - nbytes,
             precision_preserved=not is_lossy,
-            seconds=old.seconds + seconds,
+            seconds=old.seconds + after.taken_at - before.taken_at,
             rules=dict(Counter(old.rules) + changes.rules),
         )
         reports = {**self.reports, spec: report}
@@ -95,21 +94,17 @@ def clean(model: ModelT, passes: Sequence[PassSpec], context: Context) -> Draft[
     return draft
 
 
-def run_pass(
-    spec: PassSpec, draft: Draft[ModelT], context: Context, seconds: float = 0
-) -> tuple[Draft[ModelT], bool]:
-    """Also returns whether the model changed. `seconds` were spent for the pass beforehand."""
+def run_pass(spec: PassSpec, draft: Draft[ModelT], context: Context) -> tuple[Draft[ModelT], bool]:
+    """Also returns whether the model changed."""
     model, before = draft.model, draft.last
     if reason := spec.why_idle(model, context.config):
         return draft.idle(spec, reason), False
     context.progress(spec.name, 0, 1)
-    start = time.perf_counter()
     changes, editor = spec.run(model, context, draft.editor)
-    seconds += time.perf_counter() - start
     context.progress(spec.name, 1, 1)
     # A direct edit may change the size in ways that a snapshot does not show, as metadata does.
     after = take_snapshot(model, changes.encoded, None if editor is None else before)
-    draft = replace(draft.ran(spec, changes, after, seconds), editor=editor)
+    draft = replace(draft.ran(spec, changes, after), editor=editor)
     return draft, after.differs_from(before)
 
 

@@ -1,7 +1,7 @@
 """A run, for each kind of model. Each stage takes values and returns one."""
 
 import functools
-import time
+from dataclasses import replace
 from pathlib import Path
 
 from jitcore.checkpoints import compress_checkpoint
@@ -19,7 +19,7 @@ from jitcore.optimizer.reading import read
 from jitcore.optimizer.reporting import build_report
 from jitcore.optimizer.snapshot import Snapshot
 from jitcore.optimizer.sources import GraphSource, Source
-from jitcore.optimizer.stages import Checks, calibrate, encode, stage, verify, write
+from jitcore.optimizer.stages import Checks, calibrate, encode, staged_file, verify, write
 from jitcore.passes.compression import COMPRESSION
 from jitcore.passes.spec import Changes, Context, PassSpec, Phase, Tensors
 from jitcore.report import Result
@@ -39,15 +39,16 @@ def run(source: Source, job: Job) -> Result:
 
 
 def _run_graph(source: GraphSource, job: Job) -> Result:
+    """Read, clean, calibrate, search, encode, verify, write."""
     with read(source, job) as original:
 
         def attempt(context: Context) -> Result:
             draft = clean(original.copy(), job.passes, context)
-            with calibrate(draft, original.samples, context) as calibrated:
-                decision = search(calibrated, context)
-            del calibrated  # it holds the model's outputs, which can be large
+            with calibrate(draft, original.samples, context) as problem:
+                decision = search(problem)
+            del problem  # it holds the model's outputs, which can be large
             draft = encode(draft, decision, context)
-            with stage(draft, job, context) as file:
+            with staged_file(draft, job, context) as file:
                 checks = verify(original, draft, file, decision, job, context)
                 model, nbytes = write(draft, file, job, as_proto=source.is_proto)
             report = build_report(draft, original.nbytes, nbytes, checks, decision, context)
@@ -74,7 +75,7 @@ def _run_mapping(tensors: Tensors, job: Job) -> Result:
 def _run_checkpoint(path: Path, job: Job) -> Result:
     """Each tensor is read, encoded and written in turn, so compression is the only pass."""
     job.refuse_graph_settings("checkpoint")
-    context, start = job.context(), time.perf_counter()
+    context, start = job.context(), Snapshot(0)
     reasons = {spec: why_idle(spec, path, job.config) for spec in job.passes}
     written = compress_checkpoint(
         path,
@@ -84,12 +85,12 @@ def _run_checkpoint(path: Path, job: Job) -> Result:
         executor=job.executor,
         progress=functools.partial(context.progress, COMPRESSION.name),
     )
-    before = Snapshot(sum(tensor.bytes_before for tensor in written.tensors))
+    before = replace(start, nbytes=sum(tensor.bytes_before for tensor in written.tensors))
     after = Snapshot(sum(tensor.bytes_after for tensor in written.tensors))
     changes = Changes(notes=tuple(written.notes), tensors=tuple(written.tensors))
-    draft, seconds = Draft.start(written.output, job.passes, before), time.perf_counter() - start
+    draft = Draft.start(written.output, job.passes, before)
     for spec, reason in reasons.items():
-        draft = draft.idle(spec, reason) if reason else draft.ran(spec, changes, after, seconds)
+        draft = draft.idle(spec, reason) if reason else draft.ran(spec, changes, after)
     checks = Checks(Verification.skipped(Skipped.CHECKPOINT(), Remedy.COMPARE_ON_TASK()))
     sizes = written.bytes_before, written.bytes_after
     return Result(written.output, build_report(draft, *sizes, checks, Decision(), context))

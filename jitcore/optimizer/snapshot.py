@@ -1,5 +1,6 @@
 """Measuring a model before and after a pass, so that the report's figures are observed ones."""
 
+import time
 import zlib
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
@@ -25,6 +26,7 @@ class Snapshot:
     nodes: Mapping[ir.Node, tuple[Any, ...]] = field(default_factory=dict)
     tensors: Mapping[Hashable, Hashable] = field(default_factory=dict)
     wiring: Hashable = None
+    taken_at: float = field(default_factory=time.perf_counter)
 
     def operators(self) -> dict[str, int]:
         """As they were when the snapshot was taken, whatever became of the nodes."""
@@ -64,11 +66,13 @@ def take_snapshot(
     tensors: dict[Hashable, Hashable] = {}
     wiring: list[Hashable] = [tuple(model.functions), tuple(model.opset_imports.items())]
     for graph in graphs_in(model.graph):
-        tensors.update((value, _Same(value.const_value)) for value in graph.initializers.values())
+        tensors.update(
+            (value, _identity(value.const_value)) for value in graph.initializers.values()
+        )
         wiring.append(tuple(graph.outputs))
         for node in graph:
             wiring.append((node, node.inputs))
-            signature = (node.op_identifier(), *map(_Same, node.attributes.values()))
+            signature = (node.op_identifier(), *map(_identity, node.attributes.values()))
             if is_op(node, "Constant"):
                 tensors[node] = signature
             else:
@@ -78,24 +82,14 @@ def take_snapshot(
     return Snapshot(nbytes, nodes, tensors, now.wiring)
 
 
-class _Same:
+def _identity(item: object) -> tuple[int, object]:
     """Equal only for the very same object, which it keeps alive so that its id is not reused."""
-
-    __slots__ = ("item",)
-
-    def __init__(self, item: object) -> None:
-        self.item = item
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and other.item is self.item
-
-    def __hash__(self) -> int:
-        return id(self.item)
+    return id(item), item
 
 
 def _checksum(tensor: np.ndarray | QuantizedTensor) -> Hashable:
     """A pass may write into a mapping's arrays, so their identity says nothing."""
     if isinstance(tensor, QuantizedTensor):
-        return _Same(tensor)
+        return _identity(tensor)
     data = np.ascontiguousarray(tensor).reshape(-1).view(np.uint8)
     return tensor.dtype, tensor.shape, zlib.crc32(data.data)

@@ -21,7 +21,7 @@ from jitcore.passes.compression import expose_weights
 from jitcore.passes.spec import Changes, Context, Phase
 from jitcore.runtime import RunError
 from jitcore.samples import Samples
-from jitcore.search import Calibrated, Decision, calibrate_graph
+from jitcore.search import Decision, Problem, calibrate_graph
 from jitcore.verify import Latency, Verification
 
 
@@ -36,12 +36,12 @@ class Checks:
 
 def calibrate(
     draft: Draft[ir.Model], samples: Samples | None, context: Context
-) -> AbstractContextManager[Calibrated]:
+) -> AbstractContextManager[Problem | Decision]:
     """There is work only if there are samples, and the weights are going to be compressed."""
     model, config = draft.model, context.config
     encoders = [spec for spec in draft.passes(Phase.ENCODE) if not spec.why_idle(model, config)]
     if samples is None or not encoders:
-        return nullcontext(Calibrated())
+        return nullcontext(Decision())
     expose_weights(draft.editor or context.new_editor(model), config)
     # A user's lossy pass has spent some of the budget, so errors count from before it.
     exact = model if draft.changes.exact is None else draft.changes.exact
@@ -53,12 +53,12 @@ def encode(draft: Draft[ModelT], decision: Decision, context: Context) -> Draft[
     draft = dataclasses.replace(draft, changes=draft.changes + Changes(notes=decision.notes))
     context = dataclasses.replace(context, recipe=decision.recipe)
     for spec in draft.passes(Phase.ENCODE):
-        draft, _ = run_pass(spec, draft, context, decision.seconds)
+        draft, _ = run_pass(spec, draft, context)
     refuse_growth_by_inlining(draft)
     return draft
 
 
-def stage(
+def staged_file(
     draft: Draft[ir.Model], job: Job, context: Context
 ) -> AbstractContextManager[StagedModel | None]:
     """Put the result into a temporary file, so that the bytes verified are the bytes written."""

@@ -8,8 +8,8 @@
   whole view of the model is in `choices`.
 """
 
-from jitcore.search.calibration import Calibrated, calibrate_graph
+from jitcore.search.calibration import Decision, Problem, calibrate_graph
 from jitcore.search.choices import Trial
-from jitcore.search.decision import Decision, search
+from jitcore.search.decision import search
 
-__all__ = ["Calibrated", "Decision", "Trial", "calibrate_graph", "search"]
+__all__ = ["Decision", "Problem", "Trial", "calibrate_graph", "search"]

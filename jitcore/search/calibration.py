@@ -5,7 +5,6 @@ Calibration sees one part of the samples, and the search measures on the other p
 
 import dataclasses
 import functools
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -26,7 +25,9 @@ from jitcore.io.atomic import reporting, staging_folder
 from jitcore.passes.spec import Context, Recipe
 from jitcore.runtime import Fault, RunError
 from jitcore.samples import Samples
+from jitcore.search.choices import Trial
 from jitcore.search.reference import Reference, run_reference
+from jitcore.support.progress import Progress
 
 
 @dataclass(frozen=True)
@@ -40,50 +41,53 @@ class Problem:
     reference: Reference
     held_out: bool
     """Whether the reference's samples are other ones than calibration saw."""
+    progress: Progress
 
 
 @dataclass(frozen=True)
-class Calibrated:
-    problem: Problem | None = None
-    """None where there is nothing to choose, or no way to measure a choice."""
+class Decision:
+    """How the weights are to be compressed. Without a recipe, as the settings say."""
+
+    recipe: Recipe | None = None
+    held_out: Samples | None = None
+    """The samples that calibration did not see, if there were enough to set some aside."""
+    trials: tuple[Trial, ...] = ()
     notes: tuple[Finding, ...] = ()
-    seconds: float = 0
 
 
 @contextmanager
 def calibrate_graph(
     model: ir.Model, exact: ir.Model, samples: Samples, context: Context
-) -> Iterator[Calibrated]:
-    """Calibrate `model`, to be measured against `exact`. The statistics are on disk while open."""
-    editor, start = context.new_editor(model), time.perf_counter()
+) -> Iterator[Problem | Decision]:
+    """Calibrate `model`, to be measured against `exact`. The statistics are on disk while open.
+
+    With no weight to choose for, or no way to run the model, the decision is made already.
+    """
     with staging_folder(None, context.scratch_folder) as folder:
         try:
-            problem = _problem(editor, exact, samples, folder, context)
+            outcome = _problem(model, exact, samples, folder, context) or Decision()
         except RunError as error:
-            problem, notes = None, [without_samples(error, context.config)]
-        else:
-            is_blind = problem and not problem.reference.measurable
-            notes = [RunNote.NOTHING_TO_MEASURE()] if is_blind else []
-        yield Calibrated(problem, tuple(notes), time.perf_counter() - start)
+            outcome = without_samples(error, context.config)
+        yield outcome
 
 
-def without_samples(error: RunError, config: Config) -> Finding:
-    """The note that a run goes on without its samples. Raises if the settings need them."""
+def without_samples(error: RunError, config: Config) -> Decision:
+    """Go on without the samples, as the model failed on them. Raises if the settings need them."""
     if needs_samples(config):
         remedy = f"; {error.remedy}" if isinstance(error, Fault) else ""
         raise UnsupportedOperation(
             f"These settings need to run the model on the samples, which failed: {error}{remedy}"
         ) from error
-    return RunNote.CALIBRATION_FAILED(cause=str(error))
+    return Decision(notes=(RunNote.CALIBRATION_FAILED(cause=str(error)),))
 
 
 def _problem(
-    editor: Editor, exact: ir.Model, samples: Samples, folder: Path, context: Context
+    model: ir.Model, exact: ir.Model, samples: Samples, folder: Path, context: Context
 ) -> Problem | None:
-    config = context.config
+    config, editor = context.config, context.new_editor(model)
     if not (plans := fit_plans(editor, config)):
         return None
-    parts = samples.split(editor.model)
+    parts = samples.split(model)
     seen, unseen = parts or (samples, samples)
     reference = run_reference(context.new_editor(exact), unseen, config)
 
@@ -99,4 +103,4 @@ def _problem(
             statistics = gather_statistics(editor, watched, seen.batches, folder, progress)
     grids = find_grids(editor, [*watched, *plans.values()], seen.batches)
     recipe = Recipe(config, Rounder(statistics, cache={}), grids)
-    return Problem(editor, plans, recipe, reference, held_out=parts is not None)
+    return Problem(editor, plans, recipe, reference, parts is not None, context.progress)

@@ -13,7 +13,6 @@ from jitcore.graph.opsets import obstacle
 from jitcore.search.calibration import Problem
 from jitcore.search.choices import INT8, Candidate, Layer
 from jitcore.search.sensitivity import Sensitivity
-from jitcore.support.progress import Progress
 
 _FINE_INT8 = Scheme("int8", "block", 32, half_scales=True)
 _INT4 = [Scheme("int4", "block", size, half_scales=True) for size in (32, 16, 64, 128)]
@@ -23,9 +22,9 @@ _INT4_OPSET = 21
 class GraphCandidates:
     """The `Candidates` of a graph. A weight that has an override is not among its layers."""
 
-    def __init__(self, problem: Problem, progress: Progress) -> None:
+    def __init__(self, problem: Problem) -> None:
         self._editor, self._recipe = problem.editor, problem.recipe
-        self._sensitivity = Sensitivity(problem.editor, problem.reference, progress)
+        self._sensitivity = Sensitivity(problem.editor, problem.reference, problem.progress)
         overrides = problem.recipe.config.overrides
         self._plans = {name: plan for name, plan in problem.plans.items() if name not in overrides}
         self.calibrated = problem.held_out

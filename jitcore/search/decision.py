@@ -1,55 +1,35 @@
 """The search stage: a policy chooses among the candidates, with the evaluator's measurements."""
 
 import dataclasses
-import time
-from dataclasses import dataclass
 
 from jitcore.config import Config
-from jitcore.findings import Finding
 from jitcore.findings.run import RunNote
-from jitcore.passes.spec import Context, Recipe
 from jitcore.runtime import RunError
-from jitcore.samples import Samples
 from jitcore.search.budget import smallest_within_budget
-from jitcore.search.calibration import Calibrated, Problem, without_samples
+from jitcore.search.calibration import Decision, Problem, without_samples
 from jitcore.search.candidates import GraphCandidates
-from jitcore.search.choices import Policy, Trial
+from jitcore.search.choices import Policy
 from jitcore.search.evaluator import Evaluator
 from jitcore.search.requested import as_requested
-from jitcore.support.progress import Progress
-
-
-@dataclass(frozen=True)
-class Decision:
-    recipe: Recipe | None = None
-    """None where nothing was searched, so that the settings are followed as they are."""
-    held_out: Samples | None = None
-    """The samples that calibration did not see, if there were enough to set some aside."""
-    trials: tuple[Trial, ...] = ()
-    notes: tuple[Finding, ...] = ()
-    seconds: float = 0
-    """For calibration and the search together."""
 
 
 def policy_for(config: Config) -> Policy:
     return as_requested if config.max_error is None else smallest_within_budget
 
 
-def search(calibrated: Calibrated, context: Context) -> Decision:
-    decision, start = Decision(), time.perf_counter()
-    if calibrated.problem is not None:
-        try:
-            decision = _decide(calibrated.problem, context.progress)
-        except RunError as error:
-            decision = Decision(notes=(without_samples(error, context.config),))
-    seconds = calibrated.seconds + time.perf_counter() - start
-    return dataclasses.replace(decision, notes=calibrated.notes + decision.notes, seconds=seconds)
+def search(problem: Problem | Decision) -> Decision:
+    if isinstance(problem, Decision):
+        return problem
+    try:
+        return _decide(problem)
+    except RunError as error:
+        return without_samples(error, problem.recipe.config)
 
 
-def _decide(problem: Problem, progress: Progress) -> Decision:
-    config, evaluator = problem.recipe.config, Evaluator(problem, progress)
-    choices = policy_for(config)(GraphCandidates(problem, progress), evaluator.measure, config)
-    notes = []
+def _decide(problem: Problem) -> Decision:
+    config, evaluator = problem.recipe.config, Evaluator(problem)
+    choices = policy_for(config)(GraphCandidates(problem), evaluator.measure, config)
+    notes = [] if problem.reference.measurable else [RunNote.NOTHING_TO_MEASURE()]
     if choices and not any(choices.values()):
         notes.append(RunNote.NOTHING_FITS(budget=config.max_error))
 

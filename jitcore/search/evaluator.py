@@ -14,14 +14,13 @@ from jitcore.passes.spec import Recipe
 from jitcore.runtime import RunError, TimedOut
 from jitcore.search.calibration import Problem
 from jitcore.search.choices import Choices, Trial
-from jitcore.support.progress import Progress
 
 
 class Evaluator:
     """Builds each model from a copy of the problem's, and remembers what it measured."""
 
-    def __init__(self, problem: Problem, progress: Progress) -> None:
-        self._problem, self._progress = problem, progress
+    def __init__(self, problem: Problem) -> None:
+        self._problem = problem
         self._plain = Rounder(cache={})
         self._trials: dict[tuple[object, ...], Trial] = {}
 
@@ -38,7 +37,7 @@ class Evaluator:
     def measure(self, choices: Choices, *, plain: bool = False) -> Trial:
         key = (plain, *choices.items())
         if key not in self._trials:
-            self._progress("trying plans", len(self._trials), len(self._trials) + 2)
+            self._problem.progress("trying plans", len(self._trials), len(self._trials) + 2)
             built = self._build(self.recipe(choices, plain=plain))
             error = self._error(built)
             self._trials[key] = Trial(serialized_size(built.model), error)

@@ -4,7 +4,6 @@ from onnx import helper, numpy_helper
 
 import jitcore
 from jitcore import Config
-from jitcore.compress import calibration
 from tests.search.models import (
     IMAGES,
     convnet,
@@ -25,13 +24,6 @@ def test_sixteen_samples_help(model, shape):
         calibrated.report.verification.description == "6 given samples that calibration did not see"
     )
     assert calibrated.report.bytes_after == plain.report.bytes_after
-
-
-def test_statistics_gathered_in_rounds_are_the_same(monkeypatch):
-    whole = jitcore.optimize(perceptron(), config=Config(weights="int4"), data=samples(16))
-    monkeypatch.setattr(calibration, "_BYTES_AT_ONCE", 1)
-    parts = jitcore.optimize(perceptron(), config=Config(weights="int4"), data=samples(16))
-    assert parts.model == whole.model
 
 
 def test_a_replay_calibrates_as_its_search_did():

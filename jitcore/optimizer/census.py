@@ -1,1 +1,0 @@
-from jitcore.optimizer.snapshot import count_operators as count_operators
