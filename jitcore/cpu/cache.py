@@ -5,49 +5,38 @@ from pathlib import Path
 
 from jitcore.support import diskcache
 
-_PACKAGE = Path(__file__).parent
 
+class KernelCache:
+    """The kernels of the package in one folder, as its sources are when this is made."""
 
-def _source_digest(family: str) -> bytes | None:
-    """A digest of every file that a kernel can be built from, or None if they cannot be read.
+    def __init__(self, package: Path) -> None:
+        self._package = package
+        self._sources = self._digest()
 
-    A family of kernels is a subpackage, which uses this package's modules and no other family's.
-    """
-    digest = hashlib.sha256()
-    folders = {_PACKAGE, _PACKAGE / family, _PACKAGE.parent / "formats"}
-    files = sorted(file for folder in folders for file in folder.glob("*.py"))
-    try:
-        for file in files:
-            digest.update(file.read_bytes())
-    except OSError:
-        return None
-    return digest.digest() if files else None
+    def _digest(self) -> bytes | None:
+        """A digest of every file that a kernel can be built from. None if they cannot be read."""
+        formats = self._package.parent / "formats"
+        patterns = (self._package, "*.py"), (self._package, "[!_]*/*.py"), (formats, "*.py")
+        files = sorted(file for folder, pattern in patterns for file in folder.glob(pattern))
+        try:
+            sources = b"".join(file.read_bytes() for file in files)
+        except OSError:
+            return None
+        return hashlib.sha256(sources).digest() if files else None
 
+    def _file_name(self, name: str, target: str) -> str | None:
+        if self._sources is None:
+            return None
+        return f"{name}.{hashlib.sha256(self._sources + target.encode()).hexdigest()[:20]}.kernel"
 
-_FAMILIES = ["", *(marker.parent.name for marker in _PACKAGE.glob("*/__init__.py"))]
-_sources = {family: _source_digest(family) for family in _FAMILIES}
+    def read(self, name: str, target: str) -> bytes | None:
+        """What `write` stored for this name and target from the same sources, if it is whole."""
+        file_name = self._file_name(name, target)
+        return None if file_name is None else diskcache.read(self._package, file_name)
 
-
-def _family(name: str) -> str:
-    first = name.partition(".")[0]
-    return first if first in _sources else ""
-
-
-def _file_name(name: str, target: str) -> str | None:
-    if (sources := _sources[_family(name)]) is None:
-        return None
-    return f"{name}.{hashlib.sha256(sources + target.encode()).hexdigest()[:20]}.kernel"
-
-
-def read(name: str, target: str) -> bytes | None:
-    """What `write` stored for this name and target, if it is whole and the sources are the same."""
-    file_name = _file_name(name, target)
-    return None if file_name is None else diskcache.read(_PACKAGE, file_name)
-
-
-def write(name: str, target: str, payload: bytes) -> None:
-    """Store `payload`, if any directory takes it."""
-    # After an edit or an upgrade under a running process, its code may be of either version.
-    family, file_name = _family(name), _file_name(name, target)
-    if file_name is not None and _source_digest(family) == _sources[family]:
-        diskcache.write(_PACKAGE, file_name, payload)
+    def write(self, name: str, target: str, payload: bytes) -> None:
+        """Store `payload`, if any directory takes it."""
+        file_name = self._file_name(name, target)
+        # After an edit or an upgrade under a running process, its code may be of either version.
+        if file_name is not None and self._digest() == self._sources:
+            diskcache.write(self._package, file_name, payload)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from jitcore.cpu.compiler import converts_float16
+from jitcore.cpu.helpers import target_has
 from jitcore.cpu.simd import F16, F32, F64, I16, I32, Value
 
 _INFINITY = 0x7F800000
@@ -15,6 +15,11 @@ class FloatType(NamedTuple):
     storage: Any
     widen: Callable[[Value], Value]
     narrow: Callable[[Value], Value]
+
+
+def converts_float16() -> bool:
+    """Whether the target has instructions for it. Elsewhere LLVM calls a library that is absent."""
+    return target_has("f16c", "avx")
 
 
 def _widen_float16(stored: Value) -> Value:

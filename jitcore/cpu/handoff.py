@@ -1,86 +1,147 @@
-"""The native side of `team`: offering a batch to workers, and taking its pieces in turns."""
+"""The native side of the thread pool: offering a range to workers, and taking its pieces in turns.
 
-from typing import Any
+A worker watches its mailbox for a moment after each range, since calls tend to come in runs, and
+then sleeps on a lock. Whoever takes a mailbox out of ASLEEP releases that lock, once.
+"""
 
-from jitcore.cpu.compiler import KernelSource, helper
-from jitcore.cpu.intrinsics import divide
-from jitcore.cpu.sharing import address_of, call_c, exchange, observe, publish, record_at
-from jitcore.cpu.team import ASLEEP, LOOKS_BEFORE_SLEEP, TAKEN, WATCHING, Batch, Worker
+import ctypes
+import sys
+from functools import cache
+from typing import Annotated, Any
 
-_batch_at, _worker_at = record_at(Batch), record_at(Worker)
-_NEXT, _SEATS, _STATUS = Batch.next.offset, Batch.seats.offset, Batch.status.offset
+from numpy import int64
+
+from jitcore.cpu.arguments import Address, Atomic, Function, Record
+from jitcore.cpu.helpers import helper
+from jitcore.cpu.intrinsics import array_at, divide, exchange, invoke, observe, publish, record_at
+from jitcore.cpu.native import NativeFunction
+
+# A mailbox's state is one of these, or the address of a range on offer, or that address + TAKEN.
+WATCHING, ASLEEP, UNSERVED = 0, 2, 4
+TAKEN = 1
+_LOOKS_BEFORE_SLEEP = 200  # each yields the CPU, which takes about a microsecond
+
+
+class Mailbox(Record):
+    state: Atomic
+    lock: Address  # one of CPython's native locks, which any thread may release without the GIL
+    acquire: Function
+    release: Function
+    yield_cpu: Function
+    padding: Annotated[bytes, ctypes.c_char * 88]  # keeps other mailboxes off its cache line
+
+
+class SharedRange(Record):
+    """Calls of a kernel on pieces of `range(next, stop, step)`, each thread with its own frame."""
+
+    next: Atomic
+    joined: Atomic  # the number of workers so far; the caller is thread 0
+    result: Atomic
+    stop: int
+    step: int
+    least: int
+    entry: Function
+    frames: Address
+    frame_bytes: int
+    threads: int
+
+
+def new_mailbox() -> Mailbox:
+    """A mailbox that nobody serves yet, with its lock held."""
+    lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))()
+    if not lock:
+        raise RuntimeError("can't allocate lock")
+    mailbox = Mailbox(state=UNSERVED, lock=lock, **_c_functions())
+    ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(mailbox.acquire)(lock, 1)
+    return mailbox
+
+
+@cache
+def _c_functions() -> dict[str, Any]:
+    if sys.platform == "win32":
+        yield_cpu = ctypes.WinDLL("kernel32")["SwitchToThread"]
+    else:
+        yield_cpu = ctypes.CDLL(None)["sched_yield"]
+    locking = {name: ctypes.pythonapi[f"PyThread_{name}_lock"] for name in ("acquire", "release")}
+    return {"yield_cpu": yield_cpu, **locking}
 
 
 @helper
-def _run_piece(address: int, seat: int) -> bool:
-    """Run a piece, if any is left. They shrink, to be few and yet let threads finish together."""
-    batch = _batch_at(address)
+def _offer(mailbox: Mailbox, message: int) -> bool:
+    """Put `message` in the mailbox and wake its worker, if that is idle."""
     while True:
-        start = observe(address + _NEXT)
-        left = batch.stop - start
-        if left <= 0:
+        state = observe(mailbox.state)
+        if state > ASLEEP:
             return False
-        size = divide(left, 2 * batch.threads)[0]
-        size = size if size > batch.least else batch.least
-        size = divide(size + batch.cut - 1, batch.cut)[0] * batch.cut
-        stop = start + size if size < left else batch.stop
-        if exchange(address + _NEXT, start, stop) == start:
-            if call_c(batch.kernel, (batch.jobs + seat * batch.stride, start, stop)):
-                publish(address + _STATUS, 1)
+        if exchange(mailbox.state, state, message) == state:
+            if state == ASLEEP:
+                invoke(mailbox.release, mailbox.lock)
             return True
 
 
-def lead() -> KernelSource:
-    """Run a batch, and return its status once no worker holds it any more."""
-
-    def kernel(job: Any, start: int, stop: int) -> int:
-        address = address_of(job)
-        batch = _batch_at(address)
-        wanted, working = batch.threads - 1, True
-        while working:  # workers that other callers hold may come free between pieces
-            mailbox = batch.workers
-            while wanted and mailbox:
-                worker, state = _worker_at(mailbox), observe(mailbox)
-                if state <= ASLEEP and exchange(mailbox, state, address) == state:
-                    wanted -= 1
-                    if state == ASLEEP:
-                        call_c(worker.release, (worker.lock,))
-                mailbox = worker.next
-            working = _run_piece(address, 0)
-        mailbox = batch.workers
-        while mailbox:
-            exchange(mailbox, address, WATCHING)  # withdraws an offer that was not taken
-            while observe(mailbox) == address + TAKEN:
-                call_c(batch.give_way, ())
-            mailbox = _worker_at(mailbox).next
-        return int(observe(address + _STATUS))
-
-    return kernel
+@helper
+def _run_piece(shared: SharedRange, thread: int) -> bool:
+    """Run a piece, if any is left. They shrink, to be few and yet let threads finish together."""
+    while True:
+        start = observe(shared.next)
+        left = shared.stop - start
+        if left <= 0:
+            return False
+        size = divide(left, 2 * shared.threads)[0]
+        size = size if size > shared.least else shared.least
+        size = divide(size + shared.step - 1, shared.step)[0] * shared.step
+        stop = start + size if size < left else shared.stop
+        if exchange(shared.next, start, stop) == start:
+            frame = array_at(shared.frames + thread * shared.frame_bytes, int64)
+            frame[0], frame[1] = start, stop
+            result = invoke(shared.entry, frame)
+            if result:
+                publish(shared.result, result)
+            return True
 
 
-def serve() -> KernelSource:
-    """A worker's whole life. Whoever takes its mailbox out of ASLEEP releases its lock, once."""
+@NativeFunction
+def lead(shared: SharedRange, mailboxes: tuple[Mailbox, ...]) -> None:
+    """Work through a range with the idle workers, and return once none holds it any more."""
+    wanted, working = shared.threads - 1, True
+    while working:  # workers that other callers hold may come free between pieces
+        for index in range(len(mailboxes)):
+            if wanted and _offer(mailboxes[index], shared.address):
+                wanted -= 1
+        working = _run_piece(shared, 0)
+    for index in range(len(mailboxes)):
+        mailbox = mailboxes[index]
+        exchange(mailbox.state, shared.address, WATCHING)  # withdraws an offer that was not taken
+        while observe(mailbox.state) == shared.address + TAKEN:
+            invoke(mailbox.yield_cpu)
 
-    def kernel(job: Any, start: int, stop: int) -> int:
-        mailbox = address_of(job)
-        worker, looks = _worker_at(mailbox), 0
-        while mailbox:
-            batch = observe(mailbox)
-            if batch == WATCHING:
-                looks += 1
-                if looks < LOOKS_BEFORE_SLEEP:
-                    call_c(worker.give_way, ())
-                elif exchange(mailbox, WATCHING, ASLEEP) == WATCHING:
-                    call_c(worker.acquire, (worker.lock, 1))
-                    looks = 0
-            elif exchange(mailbox, batch, batch + TAKEN) == batch:
-                seat = 1
-                while exchange(batch + _SEATS, seat - 1, seat) != seat - 1:
-                    seat += 1
-                while _run_piece(batch, seat):
-                    pass
-                publish(mailbox, WATCHING)
+
+@NativeFunction
+def serve(mailbox: Mailbox) -> None:
+    """Work on the ranges that are offered, until `dismiss`."""
+    looks = 0
+    while True:
+        state = observe(mailbox.state)
+        if state == UNSERVED:
+            return
+        if state == WATCHING:
+            looks += 1
+            if looks < _LOOKS_BEFORE_SLEEP:
+                invoke(mailbox.yield_cpu)
+            elif exchange(mailbox.state, WATCHING, ASLEEP) == WATCHING:
+                invoke(mailbox.acquire, mailbox.lock, 1)
                 looks = 0
-        return 0
+        elif exchange(mailbox.state, state, state + TAKEN) == state:
+            shared, thread = record_at(state, SharedRange), 1
+            while exchange(shared.joined, thread - 1, thread) != thread - 1:
+                thread += 1
+            while _run_piece(shared, thread):
+                pass
+            publish(mailbox.state, WATCHING)
+            looks = 0
 
-    return kernel
+
+@NativeFunction
+def dismiss(mailbox: Mailbox) -> None:
+    """Make `serve` return, unless it is working on a range."""
+    _offer(mailbox, UNSERVED)

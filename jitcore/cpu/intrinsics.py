@@ -1,93 +1,146 @@
-"""What scalar kernels need beyond Numba's own operations."""
+"""What kernels can call beyond Numba's own operations: raw memory, atomics and C functions."""
 
-from collections.abc import Callable
-from typing import Any, cast
+import ctypes
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
+import numpy as np
 from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic as numba_intrinsic
 
-from jitcore.cpu.compiler import JOB, target_triple
-from jitcore.cpu.simd import I8, I32, I64, call
+from jitcore.cpu.arguments import Elements
+from jitcore.cpu.helpers import emitter
+from jitcore.cpu.simd import I1, I8, I32, I64, Pointer, Value, call, on_stack
 
-_X86 = target_triple().startswith("x86_64")
-DEFAULT_FLOAT_MODE = 0x1F80  # MXCSR: round to nearest, keep subnormals, trap nothing
-
-
-def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
-    """Numba's decorator, typed."""
-    return cast(Callable[..., Any], numba_intrinsic(definition))
+# Floats this large are one apart: adding it rounds to even on any CPU, and leaves the integer in
+# the low bits. Subtracting it again gives the integer as a float.
+ROUNDER = np.float32(1.5 * 2**23)
+_DEFAULT_FLOAT_MODE = 0x1F80  # MXCSR: round to nearest, keep subnormals, trap nothing
 
 
-@intrinsic
-def array_at(typing: Any, address: Any, dtype: Any) -> Any:
-    """An unchecked array of `dtype` at an address."""
-    pointer = types.CPointer(dtype.instance_type)
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], context.get_value_type(pointer))
-
-    return pointer(types.int64, dtype), generate
+@emitter(lambda dtype: Elements[dtype])  # type: ignore[valid-type]
+def array_at(builder: Any, address: Value, dtype: type) -> Value:
+    """The `Elements` of a NumPy type at an address."""
+    return address
 
 
-@intrinsic
-def reinterpret(typing: Any, value: Any, dtype: Any) -> Any:
-    """The bits of a number as another type of the same size."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.bitcast(arguments[0], context.get_value_type(signature.return_type))
-
-    return dtype.instance_type(value, dtype), generate
+@emitter(lambda record: record)
+def record_at(builder: Any, address: Value, record: type) -> Value:
+    """The instance of a `Record` class at an address."""
+    return address
 
 
-@intrinsic
-def divide(typing: Any, dividend: Any, divisor: Any) -> Any:
-    """`divmod` for a dividend that is not negative and a positive divisor."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        parts = builder.udiv(*arguments), builder.urem(*arguments)
-        return context.make_tuple(builder, signature.return_type, parts)
-
-    return types.UniTuple(types.int64, 2)(types.int64, types.int64), generate
+@emitter(lambda record: record)
+def new_record(builder: Any, record: Any) -> Value:
+    """An uninitialized instance of a `Record` class, which lasts until the kernel returns."""
+    return on_stack(builder, ctypes.sizeof(record))
 
 
-@intrinsic
-def call_kernel(typing: Any, address: Any, job: Any, start: Any, stop: Any) -> Any:
-    """Call another kernel by its address, so that each is compiled once and on its own."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        function = ir.FunctionType(I64, [argument.type for argument in arguments[1:]])
-        return builder.call(builder.inttoptr(arguments[0], function.as_pointer()), arguments[1:])
-
-    return types.int64(types.int64, JOB, types.int64, types.int64), generate
+def stack_bytes(count: int) -> Callable[[], int]:
+    """A function for kernels that gives the address of `count` bytes, like `new_record`'s."""
+    return emitter(int)(lambda builder: on_stack(builder, count))
 
 
-@intrinsic
-def swap_float_mode(typing: Any, mode: Any) -> Any:
-    """Set this thread's floating-point mode and return the old one. Only x86 is covered."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        if not _X86:
-            return arguments[0]
-        old, new = cgutils.alloca_once(builder, I32), cgutils.alloca_once(builder, I32)
-        builder.store(arguments[0], new)
-        for name, slot in (("stmxcsr", old), ("ldmxcsr", new)):
-            pointer = builder.bitcast(slot, I8.as_pointer())
-            call(builder, f"llvm.x86.sse.{name}", ir.VoidType(), pointer)
-        return builder.load(old)
-
-    return types.int32(types.int32), generate
+@emitter(lambda dtype: dtype)
+def reinterpret(builder: Any, value: Value, dtype: type) -> Value:
+    """The bits of a number as a NumPy type of the same size."""
+    return value
 
 
-@intrinsic
-def finish_stores(typing: Any) -> Any:
-    """Make streaming stores visible to other threads."""
+@emitter((int, int))
+def divide(builder: Any, dividend: Value, divisor: Value) -> tuple[Value, Value]:
+    """A faster `divmod`, for a dividend that is not negative and a positive divisor."""
+    operands = dividend.ir, divisor.ir
+    return Value(builder, builder.udiv(*operands)), Value(builder, builder.urem(*operands))
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        if _X86:
-            call(builder, "llvm.x86.sse.sfence", ir.VoidType())
-        else:
-            builder.fence("seq_cst")
 
-    return types.void(), generate
+@emitter(int)
+def bit_length(builder: Any, value: Value) -> Value:
+    """`int.bit_length` of a number that is not negative."""
+    return value.like(64) - value.wrap(builder.ctlz(value.ir, I1(0)))
+
+
+@emitter(int)
+def invoke(builder: Any, function: Value, *arguments: Any) -> Value:
+    """Call a `Function` on integers, `Elements` and records. Narrow a C `int` result with `int32`.
+
+    A kernel that is called so is compiled once and on its own, where a helper would be inlined.
+    """
+    words = [getattr(argument, "address", argument).to(I64).ir for argument in arguments]
+    signature = ir.FunctionType(I64, [I64] * len(words))
+    return Value(
+        builder, builder.call(builder.inttoptr(function.ir, signature.as_pointer()), words)
+    )
+
+
+@emitter()
+def copy_bytes(builder: Any, target: Value, source: Value, count: Value) -> None:
+    """`memcpy`."""
+    pointers = (builder.inttoptr(address.ir, I8.as_pointer()) for address in (target, source))
+    call(builder, "llvm.memcpy.p0.p0.i64", ir.VoidType(), *pointers, count.ir, I1(0))
+
+
+@emitter()
+def stream_zero_line(builder: Any, line: Value) -> None:
+    """Zero 64 aligned bytes without bringing them into the cache."""
+    Pointer(line, I64, line.like(0)).store(line.constant(I64, 0, 8), streaming=True)
+
+
+def _word(address: Value) -> Any:
+    return address.builder.inttoptr(address.ir, I64.as_pointer())
+
+
+@emitter(int)
+def exchange(builder: Any, address: Value, expected: Value, desired: Value) -> Value:
+    """Atomically replace a word if it is `expected`, and return what it was."""
+    outcome = builder.cmpxchg(_word(address), expected.ir, desired.ir, "acq_rel", "acquire")
+    return Value(builder, builder.extract_value(outcome, 0))
+
+
+@emitter()
+def publish(builder: Any, address: Value, value: Value) -> None:
+    """Store a word, after every earlier store of this thread."""
+    builder.store_atomic(value.ir, _word(address), "release", 8)
+
+
+@emitter(int)
+def observe(builder: Any, address: Value) -> Value:
+    """Load a word, and see every store made before it was published."""
+    return Value(builder, builder.load_atomic(_word(address), "acquire", 8))
+
+
+def _is_x86(builder: Any) -> bool:
+    return bool(builder.module.triple.startswith("x86_64"))
+
+
+def emit_store_fence(builder: Any) -> None:
+    """Make streaming stores visible to other threads. Each call from Python ends with this."""
+    if _is_x86(builder):
+        call(builder, "llvm.x86.sse.sfence", ir.VoidType())
+    else:
+        builder.fence("seq_cst")
+
+
+finish_stores = emitter()(emit_store_fence)
+
+
+@contextmanager
+def default_float_mode(builder: Any) -> Iterator[None]:
+    """Emit the block to run in IEEE's default mode, which another library may have changed.
+
+    Only x86 is covered.
+    """
+    if not _is_x86(builder):
+        yield
+        return
+    callers, default = builder.alloca(I32), builder.alloca(I32)
+    builder.store(I32(_DEFAULT_FLOAT_MODE), default)
+
+    def transfer(instruction: str, slot: Any) -> None:
+        pointer = builder.bitcast(slot, I8.as_pointer())
+        call(builder, f"llvm.x86.sse.{instruction}", ir.VoidType(), pointer)
+
+    transfer("stmxcsr", callers)
+    transfer("ldmxcsr", default)
+    yield
+    transfer("ldmxcsr", callers)

@@ -1,33 +1,32 @@
-"""Kernels as machine code: compiled on first use, and from then on loaded without Numba."""
+"""A typed function as machine code: compiled on first use, from then on loaded without Numba."""
 
 import ctypes
-import importlib
+import hashlib
+import inspect
 import os
 import platform
+import struct
+import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
+from itertools import count
+from operator import call
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
-from jitcore.cpu import cache as disk
+from jitcore.cpu.arguments import converter
+from jitcore.cpu.cache import KernelCache
 from jitcore.support.activity import busy
 
-# The one signature of every kernel: (job, start, stop) -> status. ctypes releases the GIL.
-_PROTOTYPE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+RAISED = -(1 << 63)  # the result of a function that raised an exception
+_FRAME_ENTRY = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)  # ctypes releases the GIL
 _CODE_SETTINGS = ("NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES", "NUMBA_ENABLE_AVX", "NUMBA_OPT")
 
-Option: TypeAlias = str | int | None
-
-
-class Kernel(NamedTuple):
-    address: int
-    call: Callable[[Any, int, int], int]
-    owner: object  # keeps the code mapped
-
-
-_kernels: dict[tuple[Option, ...], Kernel] = {}
+_PACKAGE = Path(__file__).parent
+_cache = KernelCache(_PACKAGE)
+_compiled = count()
 _lock = threading.RLock()
 if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in the middle of a change
     os.register_at_fork(
@@ -35,34 +34,96 @@ if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in the midd
     )
 
 
-def kernel(builder: str, *options: Option) -> Kernel:
-    """The kernel that `builder`, "module.function" in this package, returns for `options`."""
-    key = (builder, *options)
-    if key not in _kernels:
-        with _lock:
-            if key not in _kernels:
-                _kernels[key] = _load_or_compile(builder, options)
-    return _kernels[key]
+class MachineCode(NamedTuple):
+    c_entry: int  # takes a word for each parameter
+    frame_entry: int  # takes the address of a frame: those words, one after the other
+    call: Callable[[bytes], int]  # `frame_entry`
+    owner: object  # keeps the code mapped
 
 
-def _load_or_compile(builder: str, options: tuple[Option, ...]) -> Kernel:
-    name = "-".join(map(str, (builder, *options)))
-    if (payload := disk.read(name, _target())) is not None:
-        symbol, _, cached = payload.partition(b"\0")
-        return _load(symbol.decode(), cached)
+class NativeFunction:
+    """A function that takes the types in `arguments`, and returns an integer or None for 0."""
 
-    with busy("compiling kernels, the first time only"):
-        from jitcore.cpu.compiler import compile_kernel
+    def __init__(self, function: Callable[..., Any], name: str | None = None) -> None:
+        self._function = function
+        self.name = name or f"{function.__module__}.{function.__name__}"
+        annotations = inspect.get_annotations(function, eval_str=True)
+        parameters = function.__code__.co_varnames[: function.__code__.co_argcount]
+        if untyped := [parameter for parameter in parameters if parameter not in annotations]:
+            raise TypeError(f"{self.name} needs a type annotation for {', '.join(untyped)}")
+        self._hints = [annotations[parameter] for parameter in parameters]
+        self._converters = [*map(converter, self._hints)]
+        self._pack = struct.Struct("".join("d" if h is float else "q" for h in self._hints)).pack
+        self._own_source = _digest_if_outside(function.__code__.co_filename)
+        self._code: MachineCode | None = None
 
-        module, _, function = builder.rpartition(".")
-        build = getattr(importlib.import_module(f"jitcore.cpu.{module}"), function)
-        compiled, object_code = compile_kernel(build(*options))
-    if object_code is not None:
-        disk.write(name, _target(), compiled.native_name.encode() + b"\0" + object_code)
-    return Kernel(compiled.address, _PROTOTYPE(compiled.address), compiled)
+    def __call__(self, *arguments: Any) -> int:
+        """Run the function on this thread, without the GIL."""
+        return self.checked((self._code or self.load()).call(self.frame(arguments)))
+
+    @property
+    def address(self) -> int:
+        """Of a C function with the same parameters, each a word."""
+        return self.load().c_entry
+
+    def frame(self, arguments: Sequence[Any]) -> bytes:
+        """The words of the arguments, which must outlive it."""
+        if len(arguments) != len(self._hints):
+            raise TypeError(f"{self.name} takes {len(self._hints)} arguments, got {len(arguments)}")
+        return self._pack(*map(call, self._converters, arguments))
+
+    def checked(self, result: int) -> int:
+        if result == RAISED:
+            raise RuntimeError(f"the kernel {self.name} raised an exception")
+        return result
+
+    def load(self) -> MachineCode:
+        """The machine code: from memory, from the disk, or else from the compiler."""
+        if self._code is None:
+            with _lock:
+                self._code = self._code or self._from_disk() or self._compile()
+        return self._code
+
+    def _from_disk(self) -> MachineCode | None:
+        if self._own_source is None:
+            return None
+        if (payload := _cache.read(self.name, _target() + self._own_source)) is None:
+            return None
+        symbol, _, object_code = payload.partition(b"\0")
+        return _link(symbol.decode(), object_code)
+
+    def _compile(self) -> MachineCode:
+        symbol = f"jitcore_kernel_{next(_compiled)}"  # Numba has one namespace for all its code
+        with busy("compiling kernels, the first time only"):
+            from jitcore.cpu.compiler import compile_function
+
+            entries = _entry_names(symbol)
+            library, object_code = compile_function(self._function, self._hints, entries, RAISED)
+        if object_code is not None and self._own_source is not None:
+            payload = symbol.encode() + b"\0" + object_code
+            _cache.write(self.name, _target() + self._own_source, payload)
+        return _machine_code(symbol, library.get_pointer_to_function, library)
 
 
-def _load(symbol: str, object_code: bytes) -> Kernel:
+def _entry_names(symbol: str) -> tuple[str, str]:
+    return f"{symbol}_c", f"{symbol}_frame"
+
+
+def _machine_code(symbol: str, find: Callable[[str], int], owner: object) -> MachineCode:
+    c_entry, frame_entry = map(find, _entry_names(symbol))
+    return MachineCode(c_entry, frame_entry, _FRAME_ENTRY(frame_entry), owner)
+
+
+def _digest_if_outside(file: str) -> str | None:
+    """A digest of a source file that the cache does not watch. None if it cannot be read."""
+    if file.startswith(f"{_PACKAGE}{os.sep}"):
+        return ""
+    with suppress(OSError):
+        return hashlib.sha256(Path(file).read_bytes()).hexdigest()
+    return None
+
+
+def _link(symbol: str, object_code: bytes) -> MachineCode:
     import llvmlite.binding as llvm
 
     llvm.initialize_native_target()
@@ -71,9 +132,9 @@ def _load(symbol: str, object_code: bytes) -> Kernel:
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly("", llvm.create_context()), machine)
     engine.add_object_file(llvm.ObjectFileRef.from_data(object_code))
     engine.finalize_object()
-    address = engine.get_function_address(symbol)
+    code = _machine_code(symbol, engine.get_function_address, engine)
     engine.detach()  # never unmapped: daemon threads may run it while the interpreter exits
-    return Kernel(address, _PROTOTYPE(address), engine)
+    return code
 
 
 @cache
@@ -85,7 +146,8 @@ def _target() -> str:
     parts = [llvmlite.__version__, llvm.get_process_triple(), llvm.get_host_cpu_name()]
     with suppress(RuntimeError):  # LLVM cannot list features on every platform
         parts.append(llvm.get_host_cpu_features().flatten())
-    return repr([*parts, *map(os.environ.get, _CODE_SETTINGS)])
+    layouts = sys.implementation.name, object.__basicsize__, tuple.__basicsize__
+    return repr([*parts, *layouts, *map(os.environ.get, _CODE_SETTINGS)])
 
 
 def cpu_name() -> str:

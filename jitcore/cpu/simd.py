@@ -1,14 +1,15 @@
 """Vectors of LLVM values with Python's operators, for writing the inner loops of kernels.
 
-Numba's own vectorizer gives up on packed nibbles, short rows and streaming stores. These vectors
-have a fixed width, which LLVM splits to fit any CPU, and every operation is exact IEEE.
+They are for use in a `helpers.emitter`. Numba's own vectorizer gives up on packed nibbles, short
+rows and streaming stores. These vectors have a fixed width, which LLVM splits to fit any CPU, and
+every operation is exact IEEE.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 from llvmlite import ir
-from numba.core import cgutils
 
 LANES = 16
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
@@ -122,9 +123,44 @@ class Value:
         return self.wrap(ir.VectorType(I32, lanes)(list(range(lanes)))) < self.to(I32).splat(lanes)
 
 
+class Variable:
+    """A value that a loop or a branch can change."""
+
+    def __init__(self, initial: Value) -> None:
+        self._builder = initial.builder
+        with self._builder.goto_entry_block():
+            self._slot = self._builder.alloca(initial.ir.type)
+        self.set(initial)
+
+    def get(self) -> Value:
+        return Value(self._builder, self._builder.load(self._slot))
+
+    def set(self, value: Value) -> None:
+        self._builder.store(value.ir, self._slot)
+
+
+@contextmanager
+def loop(start: Value, stop: Value, step: int = 1) -> Iterator[Value]:
+    """Emit the block as a loop over `range(start, stop, step)`."""
+    from numba.core.cgutils import for_range_slice
+
+    with for_range_slice(start.builder, start.ir, stop.ir, I64(step)) as (index, _):
+        yield start.wrap(index)
+
+
+def on_stack(builder: Any, size: int) -> Value:
+    """The address of `size` bytes in the function's frame, on a cache line."""
+    with builder.goto_entry_block():
+        block = builder.alloca(I8, size)
+    block.align = 64
+    return Value(builder, builder.ptrtoint(block, I64))
+
+
 def call(builder: Any, name: str, returns: Any, *arguments: Any) -> Any:
+    """Call one of LLVM's intrinsic functions."""
     signature = ir.FunctionType(returns, [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+    declared = builder.module.globals.get(name) or ir.Function(builder.module, signature, name)
+    return builder.call(declared, arguments)
 
 
 def _suffix(vector: Any) -> str:

@@ -1,16 +1,30 @@
-"""A pool of threads for kernels that release the GIL. It starts on demand and after a fork."""
+"""The thread pool. Its workers start on demand, and anew after a fork.
 
-import math
+A worker takes requests from a queue. One kind is to help with Python tasks. The other is to serve
+a mailbox in native code, where pieces of kernels reach it without the GIL; it stays there until
+Python tasks need it back. So a process that runs no kernel loads no machine code.
+
+A caller always works too, and never waits for a worker that has not begun. So callers on many
+threads cannot starve each other, and a task may itself call a kernel or `run_tasks`.
+"""
+
 import operator
 import os
+import struct
 import threading
-from collections.abc import Callable, Iterator
+from array import array
+from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
+from functools import partial
 from queue import SimpleQueue
 
+from jitcore.cpu import handoff
+from jitcore.cpu.handoff import Mailbox, SharedRange
+from jitcore.cpu.native import MachineCode
 from jitcore.errors import InvalidType, InvalidValue
+from jitcore.support import cgroups
 
+_BOUNDS = struct.Struct("qq")  # `start` and `stop`, with which a frame begins
 _count: int | None = None
 
 
@@ -31,11 +45,11 @@ def get_num_threads() -> int:
     """How many threads a kernel may use."""
     global _count
     if _count is None:
-        _count = _default_count()
+        _count = default_num_threads()
     return _count
 
 
-def _default_count() -> int:
+def default_num_threads() -> int:
     if text := os.environ.get("JITCORE_NUM_THREADS", "").strip():
         if not text.isdecimal() or int(text) < 1:
             raise InvalidValue(
@@ -43,102 +57,136 @@ def _default_count() -> int:
             )
         return int(text)
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min([allowed or 1, *cpu_quotas(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup"))])
+    return min([allowed or 1, *cgroups.cpu_limits()])
 
 
-def cpu_quotas(root: Path, membership: Path) -> Iterator[int]:
-    """The CPU limits, rounded up, of this process's control groups and of their ancestors."""
-    groups = {Path()}
-    with suppress(OSError):
-        for line in membership.read_text(errors="replace").splitlines():
-            controllers, _, path = line.partition(":")[2].partition(":")
-            if not controllers or "cpu" in controllers.split(","):
-                own = Path(path.lstrip("/"))
-                groups |= {own, *own.parents}
-    for group in groups:
-        version_2 = [root / group / "cpu.max"]
-        version_1 = [root / "cpu" / group / f"cpu.cfs_{name}_us" for name in ("quota", "period")]
-        for files in (version_2, version_1):
-            with suppress(OSError, ValueError):  # no limit is spelled "max" or -1
-                quota, period = map(int, " ".join(file.read_text() for file in files).split())
-                if quota > 0 and period > 0:
-                    yield math.ceil(quota / period)
+class _ThreadPool:
+    """There are as many mailboxes as workers, but any worker may serve any of them."""
 
-
-class _Batch:
-    """Pieces of work, taken one at a time by whichever thread is free."""
-
-    def __init__(self, work: Callable[[int, int], None], pieces: int) -> None:
-        self.work: Callable[[int, int], None] | None = work
-        self.error: BaseException | None = None
-        self._waiting = iter(range(pieces))
+    def __init__(self) -> None:
+        self._mailboxes: tuple[Mailbox, ...] = ()
+        self._served: set[int] = set()  # the mailboxes that a worker serves, or has been asked to
+        self._requests: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._lock = threading.Lock()
 
-    def drain(self, seat: int) -> None:
-        while (work := self.work) is not None:
+    def mailboxes(self, wanted: int) -> tuple[Mailbox, ...]:
+        """All mailboxes, after asking for the first `wanted` to be served."""
+        if not self._served.issuperset(range(wanted)):
+            handoff.serve.load()
             with self._lock:
-                piece = next(self._waiting, None)
-            if piece is None:
-                return
-            work(seat, piece)
+                for index in set(range(self._grow(wanted))) - self._served:
+                    self._mailboxes[index].state = handoff.WATCHING
+                    self._served.add(index)
+                    self._requests.put(partial(self._serve, index))
+        return self._mailboxes
 
-    def assist(self, seat: int, busy: threading.Lock) -> None:
-        with busy:
+    def submit(self, requests: list[Callable[[], None]]) -> None:
+        """Have each request run on a worker of its own, as far as workers are free."""
+        with self._lock:
+            workers = self._grow(len(requests))
+            for request in requests[:workers]:
+                self._requests.put(request)
+            serving = self._served.intersection(range(workers))
+        for index in serving:
+            handoff.dismiss(self._mailboxes[index])
+
+    def _grow(self, wanted: int) -> int:
+        """Start workers until there are `wanted`, and return how many of those exist."""
+        # Starting fails at a process limit and at shutdown; the caller then does the work.
+        with suppress(RuntimeError):
+            while len(self._mailboxes) < wanted:
+                mailbox, name = handoff.new_mailbox(), f"jitcore-{len(self._mailboxes)}"
+                threading.Thread(target=self._work, name=name, daemon=True).start()
+                self._mailboxes += (mailbox,)
+        return min(wanted, len(self._mailboxes))
+
+    def _work(self) -> None:
+        while True:
+            self._requests.get()()
+
+    def _serve(self, index: int) -> None:
+        handoff.serve(self._mailboxes[index])
+        with self._lock:
+            self._served.remove(index)
+
+
+_pool = _ThreadPool()
+
+
+def _forget_workers() -> None:
+    global _pool
+    _pool = _ThreadPool()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_workers)
+
+
+def run_pieces(code: MachineCode, frames: list[bytes], span: range, least: int) -> int:
+    """Run a kernel on pieces of `span`, on a thread for each frame. See `CpuKernel.split`.
+
+    Pieces start on steps of `span`, and all but the last hold at least `least`.
+    """
+    if len(frames) == 1:
+        return code.call(_BOUNDS.pack(span.start, span.stop) + frames[0][_BOUNDS.size :])
+    words = array("q", b"".join(frames))
+    shared = SharedRange(
+        next=span.start,
+        stop=span.stop,
+        step=span.step,
+        least=least,
+        entry=code.frame_entry,
+        frames=words.buffer_info()[0],
+        frame_bytes=len(frames[0]),
+        threads=len(frames),
+    )
+    handoff.lead(shared, _pool.mailboxes(len(frames) - 1))
+    return shared.result
+
+
+class _Tasks:
+    """Calls of a Python function, taken one at a time by whichever thread is free."""
+
+    def __init__(self, task: Callable[[int], None], count: int) -> None:
+        self.task: Callable[[int], None] | None = task
+        self.error: BaseException | None = None
+        self._waiting = iter(range(count))
+        self._lock = threading.Lock()
+
+    def drain(self) -> None:
+        while (task := self.task) is not None:
+            with self._lock:
+                index = next(self._waiting, None)
+            if index is None:
+                return
+            task(index)
+
+    def assist(self, working: threading.Lock) -> None:
+        with working:
             try:
-                self.drain(seat)
+                self.drain()
             except BaseException as error:
                 self.error = error
 
 
-class _Pool:
-    def __init__(self) -> None:
-        self.requests: SimpleQueue[tuple[_Batch, int, threading.Lock]] = SimpleQueue()
-        self._size = 0
-        self._lock = threading.Lock()
+def run_tasks(task: Callable[[int], None], count: int) -> None:
+    """Call `task(index)` for each index in `range(count)`, on the pool's threads.
 
-    def grow(self, size: int) -> int:
-        """Start up to `size` threads, and return how many of them exist."""
-        # Starting fails at a process limit and at shutdown; the caller then does the work.
-        with self._lock, suppress(RuntimeError):
-            while self._size < size:
-                name = f"jitcore-{self._size}"
-                threading.Thread(target=self._serve, name=name, daemon=True).start()
-                self._size += 1
-        return min(size, self._size)
-
-    def _serve(self) -> None:
-        while True:
-            _Batch.assist(*self.requests.get())
-
-
-_pool = _Pool()
-
-
-def _forget_threads() -> None:
-    global _pool
-    _pool = _Pool()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_threads)
+    This is for Python code that mostly runs without the GIL, such as reading a file.
+    """
+    tasks = _Tasks(task, count)
+    workers = [threading.Lock() for _ in range(min(get_num_threads(), count) - 1)]
+    try:
+        _pool.submit([partial(tasks.assist, working) for working in workers])
+        tasks.drain()
+    finally:
+        tasks.task = None  # stops the others after an interrupt, and lets go of the buffers
+        for working in workers:
+            with working:
+                pass
+    if tasks.error is not None:
+        raise tasks.error
 
 
 def run_parallel(work: Callable[[int, int], None], pieces: int, threads: int) -> None:
-    """Call `work(seat, piece)` for every piece. No two threads share a seat, 0 <= seat < threads.
-
-    The caller works too and never waits for a thread that has not begun, so that callers on many
-    threads cannot starve each other.
-    """
-    batch = _Batch(work, pieces)
-    seats = [threading.Lock() for _ in range(_pool.grow(min(threads, pieces) - 1))]
-    try:
-        for seat, busy in enumerate(seats, 1):
-            _pool.requests.put((batch, seat, busy))
-        batch.drain(0)
-    finally:
-        batch.work = None  # stops the others after an interrupt, and lets go of the buffers
-        for busy in seats:
-            with busy:
-                pass
-    if batch.error is not None:
-        raise batch.error
+    run_tasks(partial(work, 0), pieces)

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from jitcore.cpu.pool.arena import Arena
-from jitcore.cpu.pool.system import Unsupported
+from jitcore.cpu.pool.system import AllocatorUnsupported
 from jitcore.formats import Array
 from jitcore.memory.limits import check_cap
 from jitcore.memory.stats import PoolStats
@@ -45,7 +45,7 @@ class Pool:
         self._context = Context()
         try:
             self._arena = arena = Arena(self._cap)
-        except Unsupported as reason:
+        except AllocatorUnsupported as reason:
             _warn_once(str(reason))
         else:
             self._context.run(arena.install, arena.handler)

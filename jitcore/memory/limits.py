@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from jitcore.errors import InvalidType, InvalidValue
+from jitcore.support import cgroups
 
 SHARE = 8  # the default cap is one part in this many of the memory allowed
 LARGEST_DEFAULT = 2 << 30
@@ -57,20 +58,4 @@ def memory_limits() -> Iterator[int]:
         for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA):
             if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
                 yield limit
-    yield from container_limits(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup"))
-
-
-def container_limits(root: Path, membership: Path) -> Iterator[int]:
-    """The memory limits of this process's control groups and of their ancestors."""
-    groups = {Path()}
-    with suppress(OSError):
-        for line in membership.read_text(errors="replace").splitlines():
-            controllers, _, path = line.partition(":")[2].partition(":")
-            if not controllers or "memory" in controllers.split(","):
-                own = Path(path.lstrip("/"))
-                groups |= {own, *own.parents}
-    for group in groups:
-        version_2 = root / group / "memory.max", root / group / "memory.high"
-        for file in (*version_2, root / "memory" / group / "memory.limit_in_bytes"):
-            with suppress(OSError, ValueError):  # no limit is spelled "max"
-                yield int(file.read_text())
+    yield from cgroups.memory_limits()

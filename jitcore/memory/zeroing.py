@@ -4,7 +4,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from jitcore.cpu.pool.launch import zero_bytes
+from jitcore.cpu.memory import zero_bytes
 from jitcore.cuda.device import as_device_array, is_device_array
 from jitcore.cuda.zeroing import zero_on_device
 from jitcore.errors import InvalidType, InvalidValue
@@ -28,11 +28,12 @@ def fill_zero(a: _Array) -> _Array:
     if not a.flags.writeable:
         raise InvalidValue("a is read-only; pass a writable array")
     plain, dtype = np.asarray(a), a.dtype
-    # References must be released, and the gaps in a view of some fields hold the other fields.
+    # Not for objects, whose references must be released, nor for structured arrays, which may be
+    # a view of some fields with the others in its gaps.
     if a.nbytes >= KERNEL_BYTES and not dtype.hasobject and dtype.names is None:
         plain = _in_memory_order(plain)
         if plain.flags.c_contiguous:
-            zero_bytes(plain.ctypes.data, plain.nbytes)
+            zero_bytes(plain)
             return a
     plain[...] = 0 if dtype.kind in "biufc" else np.zeros((), dtype)
     return a

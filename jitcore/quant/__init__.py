@@ -1,6 +1,6 @@
 """Quantizing arrays, and getting them back."""
 
-from jitcore.quant.functions import dequantize, quantize
+from jitcore.quant.functions import dequantize, quantize, rounding_sums
 from jitcore.quant.tensor import QuantizedTensor
 
-__all__ = ["QuantizedTensor", "dequantize", "quantize"]
+__all__ = ["QuantizedTensor", "dequantize", "quantize", "rounding_sums"]

@@ -6,10 +6,12 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from jitcore.cpu import launch
+from jitcore.cpu import measuring, quantization
+from jitcore.cpu.quantization import TensorArrays
 from jitcore.cuda.device import DeviceArray, is_device_array, on_device_of
 from jitcore.errors import InvalidType, InvalidValue
-from jitcore.formats import FLOAT_TYPES, Array, Format, layout_of
+from jitcore.formats import FLOAT_TYPES, Array, Format, Layout, layout_of
+from jitcore.formats.scaling import fit_tensor_scale
 from jitcore.memory import default_pool
 from jitcore.memory.device import device_empty
 from jitcore.quant import checks, device
@@ -146,9 +148,8 @@ def _with_given(
     if values.size:
         zero_point = _for_encoding(parameters, format, given[1]).zero_point
         layout = layout_of(values.shape, parameters.axis, parameters.block_size)
-        launch.encode(
-            launch.Buffers(values, data, parameters.scale, zero_point), format, layout, saturate
-        )
+        arrays = TensorArrays(values, data, parameters.scale, zero_point)
+        quantization.encode(arrays, format, layout, saturate)
     return QuantizedTensor._trusted(data, format, values.shape, parameters)
 
 
@@ -164,18 +165,24 @@ def _with_found(
     data = allocate(format.packed_bytes(values.size), np.uint8)
     scale = allocate(layout.scale_shape, format.scale_dtype)
     zero_point = None if symmetric and format.signed else allocate(scale.shape, format.dtype)
-    overall = np.ones((), np.float32) if format.has_tensor_scale else None
+    tensor_scale = _find_tensor_scale(values, format) if format.has_tensor_scale else None
     if values.size:
-        buffers = launch.Buffers(values, data, scale, zero_point, overall)
-        if not launch.fit_and_encode(buffers, format, layout, symmetric, search):
+        arrays = TensorArrays(values, data, scale, zero_point, tensor_scale)
+        if not quantization.fit_and_encode(arrays, format, layout, symmetric, search):
             checks.reject_non_finite(values)
     else:  # as for groups of zeros
         scale.fill(1)
         if zero_point is not None:
             zero_point.fill(format.middle if symmetric else format.lowest)
-    tensor_scale = None if overall is None else np.float32(overall)
     parameters = Parameters(scale, zero_point, axis, block_size, tensor_scale)
     return QuantizedTensor._trusted(data, format, values.shape, parameters)
+
+
+def _find_tensor_scale(values: Array, format: Format) -> np.float32:
+    largest = quantization.largest_magnitude(values) if values.size else 0.0
+    if not np.isfinite(largest):
+        checks.reject_non_finite(values)
+    return fit_tensor_scale(largest, format)
 
 
 def _with_given_on_device(
@@ -246,15 +253,26 @@ def dequantize(
         direct = out.flags.c_contiguous and not any(np.may_share_memory(out, a) for a in inputs)
         result = out if direct else allocate(q.shape, out.dtype)
     if result.size:
-        layout = layout_of(q.shape, q.axis, q.block_size)
-        checks.check_unresized(q.data, q._format, layout, q._parameters)
-        overall = None if q.tensor_scale is None else np.array(q.tensor_scale)
-        buffers = launch.Buffers(result, q.data, q.scale, q.zero_point, overall)
-        launch.decode(buffers, q._format, layout)
+        quantization.decode(*_kernel_arguments(result, q))
     if out is None or out is result:
         return result
     out[...] = result
     return out
+
+
+def rounding_sums(values: Array, q: QuantizedTensor) -> tuple[float, float]:
+    """The sums of squares of `values`, and of their differences from the host tensor `q`.
+
+    It is as if `q` were dequantized to their type, but takes one pass and no memory.
+    """
+    assert values.shape == q.shape
+    return measuring.decoded_sums(*_kernel_arguments(np.ascontiguousarray(values), q))
+
+
+def _kernel_arguments(values: Array, q: QuantizedTensor) -> tuple[TensorArrays, Format, Layout]:
+    layout = layout_of(q.shape, q.axis, q.block_size)
+    checks.check_unresized(q.data, q._format, layout, q._parameters)
+    return TensorArrays(values, q.data, q.scale, q.zero_point, q.tensor_scale), q._format, layout
 
 
 def _dequantize_on_device(q: QuantizedTensor, dtype: DTypeLike | None, out: Any) -> DeviceArray:

@@ -15,8 +15,8 @@ def test_every_value_widens_exactly(dtype):
     x = PATTERNS.view(dtype)
     magnitude = np.abs(x.astype(np.float32))
     # At twice the magnitude a value is a tie, and at one float less it is past the tie.
-    for nudge in (0, -1):
-        scale = ((2 * magnitude).view(np.int32) + nudge).view(np.float32)
+    for ulps in (0, -1):
+        scale = ((2 * magnitude).view(np.int32) + ulps).view(np.float32)
         scale = np.where(np.isfinite(scale) & (scale > 0), scale, np.float32(1))
         q = quantize(x[None], "uint4", axis=1, scale=scale, zero_point=8)
         assert_same_bits(q.codes()[0], reference.encode(x, scale, np.int32(8), FORMATS["uint4"]))

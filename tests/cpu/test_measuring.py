@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from jitcore import dequantize, quantize
-from jitcore.compress.scheme import rounding_error
-from jitcore.cpu import get_num_threads, set_num_threads
 from jitcore.cpu.measuring import extremes, sums_of_squares
+from jitcore.quant import rounding_sums
+from tests.cpu.kit import num_threads
 
 SIZE = 2 * 2**19 + 37  # two pieces for the kernel, and a rest for NumPy
 VALUES = np.random.default_rng(0).standard_normal(SIZE, np.float32)
@@ -38,12 +38,9 @@ def test_sums_are_those_of_float64_on_any_number_of_threads(dtype):
     expected = np.sum(exact**2), np.sum((exact - others.astype(np.float64)) ** 2)
     sums = sums_of_squares(values, others)
     assert sums == pytest.approx(expected, rel=1e-12)
-    threads = get_num_threads()
-    try:
-        set_num_threads(1)
-        assert sums_of_squares(values, others) == sums
-    finally:
-        set_num_threads(threads)
+    for threads in (1, 3):
+        with num_threads(threads):
+            assert sums_of_squares(values, others) == sums
 
 
 def test_the_largest_floats_do_not_overflow_and_strides_do_not_matter():
@@ -57,8 +54,8 @@ def _assert_error_is_that_of_dequantizing(values, format, **grouping):
     rounded = quantize(values, format, **grouping)
     exact = values.astype(np.float64)
     noise = exact - dequantize(rounded, values.dtype).astype(np.float64)
-    expected = math.sqrt(np.sum(noise**2) / np.sum(exact**2))
-    assert rounding_error(values, rounded) == pytest.approx(expected, rel=1e-12)
+    expected = np.sum(exact**2), np.sum(noise**2)
+    assert rounding_sums(values, rounded) == pytest.approx(expected, rel=1e-12)
 
 
 @pytest.mark.parametrize("dtype", TYPES)
@@ -79,10 +76,8 @@ def test_rounding_error_holds_for_each_kind_of_code_and_scale(format):
 
 
 def test_rounding_error_is_the_same_on_any_number_of_threads():
-    rounded, threads = quantize(VALUES, "int8"), get_num_threads()
-    error = rounding_error(VALUES, rounded)
-    try:
-        set_num_threads(1)
-        assert rounding_error(VALUES, rounded) == error
-    finally:
-        set_num_threads(threads)
+    rounded = quantize(VALUES, "int8")
+    sums = rounding_sums(VALUES, rounded)
+    for threads in (1, 3):
+        with num_threads(threads):
+            assert rounding_sums(VALUES, rounded) == sums

@@ -1,28 +1,25 @@
 """Compiling and loading, in processes of their own."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
-from jitcore.cpu import cpu_name, native
+from jitcore.cpu import cpu_name
+from tests.cpu.kit import finish, run, start
 
 ROUND_TRIP = """
 import sys, threading
 import numpy as np
 from jitcore.quant import dequantize, quantize
-assert "llvmlite" not in sys.modules and threading.active_count() == 1
+assert "llvmlite.binding" not in sys.modules and threading.active_count() == 1
 assert dequantize(quantize(np.float32([254, -4]))).tolist() == [254, -4]
 print("compiled" if "numba" in sys.modules else "loaded")
 """
 
 ON_A_GENERIC_CPU = """
-from jitcore.cpu.compiler import converts_float16, target_triple
+from jitcore.cpu.compiler import target
+from jitcore.cpu.floats import converts_float16
 from tests.cpu import test_floats
 from tests.quant.cases import *
-assert not (converts_float16() and target_triple().startswith("x86"))
+assert not (converts_float16() and target()[0].startswith("x86"))
 test_floats.test_every_value_widens_exactly(np.float16)
 test_floats.test_narrowing_rounds_to_even(np.float16)
 x = np.random.default_rng(0).standard_normal((5, 51)).astype(np.float16)
@@ -40,49 +37,47 @@ for format in REPRESENTATIVES:
 print("same bits")
 """
 
+ANSWER = """
+import sys
+from jitcore.cpu import kernel
 
-def start(script, **variables):
-    return subprocess.Popen(
-        [sys.executable, "-c", script],
-        env=os.environ | {name: str(value) for name, value in variables.items()},
-        cwd=Path(__file__).parents[2],
-        stdout=subprocess.PIPE,
-        text=True,
-    )
+@kernel
+def answer() -> int:
+    return {}
 
-
-def finish(process):
-    output = process.communicate(timeout=300)[0].strip()
-    assert process.returncode == 0
-    return output
+print(answer(), "compiled" if "numba" in sys.modules else "loaded")
+"""
 
 
 @pytest.mark.slow
 def test_cold_processes_at_once_leave_a_cache_that_needs_no_numba(tmp_path):
-    def run():
-        return start(ROUND_TRIP, JITCORE_CACHE_DIR=tmp_path)
-
-    assert "compiled" in [finish(process) for process in (run(), run())]
+    processes = [start(ROUND_TRIP, JITCORE_CACHE_DIR=tmp_path) for _ in range(2)]
+    assert "compiled" in [finish(process) for process in processes]
     assert {file.suffix for file in tmp_path.iterdir()} == {".kernel"}
-    assert finish(run()) == "loaded"
+    assert run(ROUND_TRIP, JITCORE_CACHE_DIR=tmp_path) == "loaded"
 
 
-def test_a_damaged_kernel_is_compiled_again(tmp_path, monkeypatch):
-    monkeypatch.setenv("JITCORE_CACHE_DIR", str(tmp_path))
+def test_a_damaged_or_edited_kernel_is_compiled_again(tmp_path):
+    def answer(number):
+        (tmp_path / "toy.py").write_text(ANSWER.format(number))
+        script = f"import runpy; runpy.run_path({str(tmp_path / 'toy.py')!r})"
+        return run(script, JITCORE_CACHE_DIR=tmp_path / "cache")
 
-    def is_compiled():
-        return hasattr(native._load_or_compile("search.set_bar", ()).owner, "native_name")
-
-    assert is_compiled()
-    (entry,) = tmp_path.iterdir()
+    assert answer(1) == "1 compiled"
+    (entry,) = (tmp_path / "cache").iterdir()
     entry.write_bytes(entry.read_bytes()[:-100])
-    assert [is_compiled(), is_compiled()] == [True, False]
+    assert [answer(1), answer(1), answer(2)] == ["1 compiled", "1 loaded", "2 compiled"]
+
+
+def test_a_kernel_without_a_source_file_is_not_stored(tmp_path):
+    assert run(ANSWER.format(1), JITCORE_CACHE_DIR=tmp_path) == "1 compiled"
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.slow
 def test_a_cpu_without_extensions_gives_the_same_bits_even_with_the_jit_disabled(tmp_path):
     settings = {"NUMBA_CPU_NAME": "generic", "NUMBA_DISABLE_JIT": 1, "JITCORE_CACHE_DIR": tmp_path}
-    assert finish(start(ON_A_GENERIC_CPU, **settings)) == "same bits"
+    assert run(ON_A_GENERIC_CPU, **settings) == "same bits"
 
 
 @pytest.mark.slow

@@ -9,9 +9,9 @@ import ml_dtypes
 import numpy as np
 
 from jitcore import to_float
-from jitcore.cpu import launch, threads
 from jitcore.cpu.images import geometry
 from jitcore.images import functions
+from tests.cpu.kit import eager_threads
 
 SENTINEL, GUARD = 0xA5, 64
 DTYPES = [np.float32, np.float16, ml_dtypes.bfloat16]
@@ -70,13 +70,8 @@ def guarded_outputs():
 @contextmanager
 def as_if_large():
     """Small images get what large ones do: threads, many tiles and streaming stores."""
-    limits = {"ELEMENTS_PER_THREAD": 1, "ELEMENTS_PER_PIECE": 1000, "STREAMING_BYTES": 0}
     functions._prepare.cache_clear()
-    with (
-        mock.patch.multiple(launch, **limits),
-        mock.patch.object(geometry, "TILE_BYTES", 600),
-        mock.patch.object(threads, "_count", 3),
-    ):
+    with eager_threads(3, round_elements=1000), mock.patch.object(geometry, "TILE_BYTES", 600):
         try:
             yield
         finally:

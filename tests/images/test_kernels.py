@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from jitcore import to_float
-from jitcore.cpu.images.tables import Table
+from jitcore.cpu.images.tables import CoefficientTable
 from jitcore.support.pixels import Normalization
-from tests.cpu.test_native import finish, start
+from tests.cpu.kit import run
 from tests.images.cases import IMAGENET, assert_same_bits, pixels, reference
 
 ON_A_GENERIC_CPU = """
@@ -25,7 +25,7 @@ print("compiled" if "numba" in sys.modules else "loaded")
 
 def formula(dtype, divisor=255, mean=(0,), std=(1,)):
     mean, std = (tuple(np.float32(values).tolist()) for values in (mean, std))
-    return Table(Normalization(divisor, mean, std), dtype).formula
+    return CoefficientTable(Normalization(divisor, mean, std), dtype).formula
 
 
 def test_usual_numbers_need_no_division():
@@ -68,5 +68,5 @@ def test_nothing_is_read_beyond_the_first_or_last_pixel(columns):
 
 def test_a_cpu_without_extensions_gives_the_same_bits_and_then_needs_no_numba(tmp_path):
     settings = {"NUMBA_CPU_NAME": "generic", "JITCORE_CACHE_DIR": tmp_path}
-    runs = [finish(start(ON_A_GENERIC_CPU, **settings)) for _ in range(2)]
+    runs = [run(ON_A_GENERIC_CPU, **settings) for _ in range(2)]
     assert runs == ["compiled", "loaded"]

@@ -244,7 +244,7 @@ def test_kernel_outputs_come_from_the_default_pool():
 
 def test_without_the_allocator_it_says_so_once_and_uses_numpys(monkeypatch):
     monkeypatch.setattr(system, "_KNOWN_ABI", 99)
-    monkeypatch.setattr(arena, "_runtime", arena._Runtime)
+    monkeypatch.setattr(arena, "_common", arena._Common)
     host._warn_once.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -14,23 +14,6 @@ def test_the_default_is_a_share_of_the_tightest_limit(monkeypatch, allowed, cap)
 
 
 @pytest.mark.parametrize(
-    ("membership", "files", "expected"),
-    [
-        ("0::/a/b", {"a/b/memory.max": "max", "a/memory.max": 700, "c/memory.max": 1}, [700]),
-        ("0::/", {"memory.max": 900, "memory.high": 800}, [800, 900]),
-        ("4:memory:/host/path\n1:cpu:/c", {"memory/memory.limit_in_bytes": 600}, [600]),
-        ("4:memory:/a", {"memory/a/memory.limit_in_bytes": 500}, [500]),
-        ("", {}, []),
-    ],
-)
-def test_container_limits(tmp_path, membership, files, expected):
-    for name, content in {"cgroup": membership, **files}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(f"{content}\n")
-    assert sorted(limits.container_limits(tmp_path, tmp_path / "cgroup")) == expected
-
-
-@pytest.mark.parametrize(
     ("cap", "error"), [(-1, ValueError), (1e9, TypeError), ("1GB", TypeError), (True, TypeError)]
 )
 def test_an_unfit_cap_is_named(cap, error):

@@ -8,12 +8,9 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from jitcore import fill_zero
-from jitcore.cpu.pool import launch
 from jitcore.memory import zeroing
 
-
-def through_the_kernel():
-    return mock.patch.object(zeroing, "KERNEL_BYTES", 0)
+LARGE = zeroing.KERNEL_BYTES  # elements
 
 
 @given(st.data(), st.sampled_from(["u1", ">f4", "c16", "U3", "M8[s]", "?"]), st.booleans())
@@ -30,15 +27,6 @@ def test_any_view_is_zeroed_and_nothing_else(data, dtype, kernel):
     assert actual.tobytes() == expected.tobytes()
 
 
-@given(st.integers(1, 65), st.integers(0, 3000), st.booleans(), st.integers(1, 3))
-def test_the_kernel_stays_within_its_range(start, count, streaming, threads):
-    memory = np.ones(start + count + 64, np.uint8)
-    settings = {"STREAMING_BYTES": 0 if streaming else 1 << 30, "BYTES_PER_THREAD": 100}
-    with mock.patch.multiple(launch, get_num_threads=lambda: threads, **settings):
-        launch.zero_bytes(memory.ctypes.data + start, count)
-    assert np.flatnonzero(memory == 0).tolist() == list(range(start, start + count))
-
-
 def test_a_large_array_in_any_order():
     a = np.ones((4099, 2051), np.float32)
     fill_zero(a[1:-1].T[::-1])
@@ -46,18 +34,16 @@ def test_a_large_array_in_any_order():
 
 
 def test_a_view_of_some_fields_leaves_the_others():
-    a = np.ones(5, [("x", "f4"), ("y", "i4"), ("z", "u1")])
-    with through_the_kernel():
-        fill_zero(a[["x", "z"]])
-    assert a.tolist() == [(0, 1, 0)] * 5
+    a = np.ones(LARGE, [("x", "f4"), ("y", "i4"), ("z", "u1")])
+    fill_zero(a[["x", "z"]])
+    assert a.tolist() == [(0, 1, 0)] * LARGE
 
 
 def test_objects_are_released():
     item = object()
     references = sys.getrefcount(item)
-    a = np.full(5, item)
-    with through_the_kernel():
-        assert fill_zero(a).tolist() == [0] * 5
+    a = np.full(LARGE, item)
+    assert fill_zero(a).tolist() == [0] * LARGE
     assert sys.getrefcount(item) == references
 
 

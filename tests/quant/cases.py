@@ -11,10 +11,11 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
-from jitcore.cpu import launch, threads
+from jitcore.cpu.quantization import launch
 from jitcore.cuda.device import cupy
 from jitcore.formats import FORMATS, Format, layout_of, pack, reference, scaling
 from jitcore.quant import dequantize, device, functions, quantize
+from tests.cpu.kit import eager_threads
 from tests.cuda.fixtures import simulation
 
 SENTINEL, GUARD = 0xA5, 64
@@ -69,11 +70,7 @@ def with_same_strides_on_device(x):
 @contextmanager
 def as_if_large(thread_count):
     """Small arrays get what large ones do: threads, pieces, tiles and streaming stores."""
-    limits = {"ELEMENTS_PER_THREAD": 1, "ELEMENTS_PER_PIECE": 100, "TILE_ELEMENTS": 40}
-    with (
-        mock.patch.multiple(launch, STREAMING_BYTES=0, **limits),
-        mock.patch.object(threads, "_count", thread_count),
-    ):
+    with eager_threads(thread_count), mock.patch.object(launch, "TILE_ELEMENTS", 40):
         yield
 
 

@@ -5,22 +5,21 @@ the same bits. A channel has only 256 inputs, so `mismatches` tries them all bef
 """
 
 from collections.abc import Callable
+from typing import Any
 
-from numba.core.registry import cpu_target
-
-from jitcore.cpu.compiler import KernelSource, target_triple
+from jitcore.cpu import emitter, kernel_template
 from jitcore.cpu.floats import FLOATS
-from jitcore.cpu.images.emit import Fields, Variable, kernel_of, loop
-from jitcore.cpu.images.records import COEFFICIENTS, Run
-from jitcore.cpu.simd import F32, I8, I16, I32, I64, LANES, Pointer, Value, call
+from jitcore.cpu.helpers import target_has
+from jitcore.cpu.images.records import COEFFICIENTS, ByteRun
+from jitcore.cpu.kernels import KernelSource
+from jitcore.cpu.simd import F32, I8, I16, I32, I64, LANES, Pointer, Value, Variable, call, loop
 
 Coefficients = Callable[[str], Value]
 
 
 def _fuses() -> bool:
     """Whether the target has a fused multiply-add. Elsewhere LLVM would call a library."""
-    features = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
-    return {"+fma", "+avx"} <= set(features) or target_triple().startswith(("aarch64", "arm64"))
+    return target_has("fma", "avx")
 
 
 def _multiply_add(x: Value, factor: Value, term: Value) -> Value:
@@ -44,8 +43,8 @@ _FORMULAS: dict[str, Callable[[Value, Coefficients], Value]] = {
 }
 
 
-def _coefficient(run: Fields, name: str, column: Value) -> Pointer:
-    return Pointer(run["table"], F32, run["pitch"] * COEFFICIENTS.index(name) + column)
+def _coefficient(run: Any, name: str, column: Value) -> Pointer:
+    return Pointer(run.table, F32, run.pitch * COEFFICIENTS.index(name) + column)
 
 
 def _evaluate(formula: str, dtype: str, x: Value, coefficient: Coefficients) -> Value:
@@ -55,10 +54,12 @@ def _evaluate(formula: str, dtype: str, x: Value, coefficient: Coefficients) -> 
     return FLOATS[dtype].narrow(y)
 
 
+@kernel_template
 def mismatches(dtype: str, formula: str) -> KernelSource:
     """Count the bytes for which `formula` gives other bits, in columns `start` to `stop`."""
 
-    def body(run: Fields, start: Value, stop: Value) -> Value:
+    @emitter(int)
+    def count_columns(builder: Any, start: Value, stop: Value, run: Any) -> Value:
         count = Variable(start.constant(I32, 0))
         with loop(start, stop) as column, loop(start.like(0), start.like(256), LANES) as first:
             values = {n: _coefficient(run, n, column).scalar().splat() for n in COEFFICIENTS}
@@ -69,23 +70,28 @@ def mismatches(dtype: str, formula: str) -> KernelSource:
             count.set(count.get() + (fast.view(bits).equals(exact.view(bits)).to(I32) ^ 1))
         return count.get().reduce("add").to(I64)
 
-    return kernel_of(Run, body)
+    def mismatches(start: int, stop: int, run: ByteRun) -> int:
+        return int(count_columns(start, stop, run))
+
+    return mismatches
 
 
+@kernel_template
 def convert(dtype: str, formula: str, periodic: bool, streaming: bool) -> KernelSource:
     """Convert elements `start` to `stop`; if `periodic`, each with the table's next column.
 
     A streaming kernel takes multiples of 32 elements that start on a cache line of the target.
     """
 
-    def body(run: Fields, start: Value, stop: Value) -> None:
-        builder, period = start.builder, run["period"]
-        fixed = {name: _coefficient(run, name, run["phase"]).scalar() for name in COEFFICIENTS}
-        phase = Variable(run["phase"])
+    @emitter()
+    def convert_range(builder: Any, start: Value, stop: Value, run: Any) -> None:
+        period = run.period
+        fixed = {name: _coefficient(run, name, run.phase).scalar() for name in COEFFICIENTS}
+        phase = Variable(run.phase)
 
         def seek(index: Value) -> None:
             if periodic:
-                phase.set(index.wrap(builder.urem((run["phase"] + index).ir, period.ir)))
+                phase.set(index.wrap(builder.urem((run.phase + index).ir, period.ir)))
 
         def step(index: Value, lanes: int) -> None:
             def coefficient(name: str) -> Value:
@@ -93,9 +99,9 @@ def convert(dtype: str, formula: str, periodic: bool, streaming: bool) -> Kernel
                     return _coefficient(run, name, phase.get()).load(None, lanes)
                 return fixed[name].splat(lanes)
 
-            x = Pointer(run["source"], I8, index).load(None, lanes).to(I32).to(F32)
+            x = Pointer(run.source, I8, index).load(None, lanes).to(I32).to(F32)
             y = _evaluate(formula, dtype, x, coefficient)
-            Pointer(run["target"], FLOATS[dtype].storage, index).store(y, streaming=streaming)
+            Pointer(run.target, FLOATS[dtype].storage, index).store(y, streaming=streaming)
             if periodic:
                 moved = phase.get() + lanes
                 phase.set((moved < period).where(moved, moved - period))
@@ -103,7 +109,7 @@ def convert(dtype: str, formula: str, periodic: bool, streaming: bool) -> Kernel
         seek(start)
         pairs_end = stop - ((stop - start) & (2 * LANES - 1))
         with loop(start, pairs_end, 2 * LANES) as index:
-            Pointer(run["ahead"], I8, index).prefetch()
+            Pointer(run.ahead, I8, index).prefetch()
             step(index, LANES)
             step(index + LANES, LANES)
         if streaming:
@@ -116,4 +122,7 @@ def convert(dtype: str, formula: str, periodic: bool, streaming: bool) -> Kernel
                 seek(last)
                 step(last, LANES)
 
-    return kernel_of(Run, body)
+    def convert(start: int, stop: int, run: ByteRun) -> None:
+        convert_range(start, stop, run)
+
+    return convert

@@ -5,6 +5,8 @@ from functools import cached_property
 from math import prod
 from typing import NamedTuple
 
+from jitcore.cpu import CpuKernel
+from jitcore.cpu.images import gathers
 from jitcore.cpu.images.records import MAX_GROUP, MAX_TILE_BYTES
 
 TILE_BYTES = MAX_TILE_BYTES
@@ -14,22 +16,22 @@ _LONG_ROW = 2048  # shorter rows are joined before they are converted
 _LEAD_BYTES = 8192
 
 
-class Axis(NamedTuple):
+class StridedAxis(NamedTuple):
     size: int
     source: int  # strides, in bytes
     target: int
 
 
-_UNIT = Axis(1, 0, 0)
+_UNIT = StridedAxis(1, 0, 0)
 
 
 @dataclass(frozen=True)
 class Geometry:
     """If `interleaved`, the target has whole pixels in a row; otherwise a row of one channel."""
 
-    outer: tuple[Axis, ...]
-    rows: Axis
-    columns: Axis
+    outer: tuple[StridedAxis, ...]
+    rows: StridedAxis
+    columns: StridedAxis
     offsets: tuple[int, ...]  # of each of the target's channels, within a pixel of the source
     target_channel: int
     interleaved: bool
@@ -75,22 +77,22 @@ class Geometry:
         return whole_pixels and min(rows, self.rows.size) == 1
 
     @property
-    def gather(self) -> tuple[str, tuple[str | bool, ...]] | None:
-        """The builder and options of the kernel that orders a tile, unless it is in order."""
+    def gather(self) -> CpuKernel | None:
+        """The kernel that puts a tile in the target's order, unless it is so already."""
         channels, step = self.tile[0], self.columns.source
         if channels == 1 and step == 1 and (self.rows.size == 1 or self.columns.size >= _LONG_ROW):
             return None
         interleaved = self.interleaved and channels > 1
         if channels > _MAX_SHUFFLED or not 0 < abs(step) <= _MAX_SHUFFLED:
-            return "images.gathers.strided", (interleaved,)
+            return gathers.strided(interleaved)
         pattern = "p" * channels
         if channels > 1 and self.packed:
             pattern = "".join(str(offset - min(self.offsets)) for offset in self.offsets)
-        return "images.gathers.shuffled", (interleaved, str(step), pattern)
+        return gathers.shuffled(interleaved, step, pattern)
 
 
 def geometry_of(
-    axes: tuple[Axis, ...], channel_axis: int | None, order: tuple[int, ...], itemsize: int
+    axes: tuple[StridedAxis, ...], channel_axis: int | None, order: tuple[int, ...], itemsize: int
 ) -> Geometry | None:
     """How to walk `axes`, or None if the target has no runs of consecutive elements to write.
 
@@ -106,11 +108,13 @@ def geometry_of(
     offsets = tuple(channel * channels.source for channel in order)
     interleaved = channels.size > 1 and channels.target == itemsize
     pixel = itemsize * (channels.size if interleaved else 1)
-    columns = rest.pop() if rest and rest[-1].target == pixel else Axis(1, channels.size, pixel)
+    columns = (
+        rest.pop() if rest and rest[-1].target == pixel else StridedAxis(1, channels.size, pixel)
+    )
     if rest and columns.size == 1 and not interleaved:
         return None
     if interleaved and columns.source == channels.size and offsets == tuple(range(channels.size)):
-        columns, offsets = Axis(columns.size * channels.size, 1, itemsize), (0,)
+        columns, offsets = StridedAxis(columns.size * channels.size, 1, itemsize), (0,)
     if interleaved and len(offsets) > MAX_TILE_BYTES:
         if columns.size > 1:
             return None
@@ -119,9 +123,9 @@ def geometry_of(
     return Geometry(tuple(reversed(rest)), rows, columns, offsets, channels.target, interleaved)
 
 
-def _merged(axes: list[Axis]) -> list[Axis]:
+def _merged(axes: list[StridedAxis]) -> list[StridedAxis]:
     """The fewest axes that visit the same elements, in the order of the target's memory."""
-    merged: list[Axis] = []
+    merged: list[StridedAxis] = []
     for axis in sorted(axes, key=lambda axis: -abs(axis.target)):
         if axis.size == 1:
             continue
@@ -131,7 +135,7 @@ def _merged(axes: list[Axis]) -> list[Axis]:
     return merged
 
 
-def _take_channels(axes: list[Axis]) -> Axis:
+def _take_channels(axes: list[StridedAxis]) -> StridedAxis:
     """Remove the axis that is best walked as channels: a short last one, or the source's last."""
     if len(axes) < 2:
         return _UNIT

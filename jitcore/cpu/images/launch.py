@@ -3,19 +3,17 @@
 Nothing is checked here. Arrays have the shapes and strides that the converter was made for.
 """
 
-import ctypes
 import math
-import struct
 from collections.abc import Sequence
 
 import numpy as np
 
-from jitcore.cpu import launch
-from jitcore.cpu.images.geometry import Axis, Geometry, geometry_of
-from jitcore.cpu.images.records import Walk
+from jitcore.cpu import kernels
+from jitcore.cpu.images.arithmetic import convert
+from jitcore.cpu.images.driver import convert_tiles
+from jitcore.cpu.images.geometry import Geometry, StridedAxis, geometry_of
+from jitcore.cpu.images.records import TileWalk
 from jitcore.cpu.images.tables import table_of
-from jitcore.cpu.launch import address_of, share, threads_for
-from jitcore.cpu.native import kernel
 from jitcore.formats import FLOAT_TYPES, Array
 from jitcore.support.pixels import Conversion
 
@@ -38,7 +36,7 @@ class Converter:
 
     def _geometry(self, target_strides: tuple[int, ...]) -> Geometry | None:
         plan, listed = self.plan, self.plan.frames is not None
-        axes = tuple(map(Axis, plan.shape, plan.source_strides, target_strides))[listed:]
+        axes = tuple(map(StridedAxis, plan.shape, plan.source_strides, target_strides))[listed:]
         channel_axis = None if plan.channel_axis is None else plan.channel_axis - listed
         return geometry_of(axes, channel_axis, plan.order, plan.dtype.itemsize)
 
@@ -56,22 +54,19 @@ class Converter:
         table = table_of(plan.normalization, dtype)
         varies = len(plan.normalization.mean) > 1
         options = dtype, table.formula, varies and geometry.interleaved
-        streams = self._size * plan.dtype.itemsize >= launch.STREAMING_BYTES
-        gather = geometry.gather
-        outer = np.array(geometry.outer, np.int64)
-        offsets = np.array(geometry.offsets, np.int64)
+        streams = self._size * plan.dtype.itemsize >= kernels.STREAMING_BYTES
         tile_channels, tile_rows, tile_columns = geometry.tile
-        walk = Walk(
-            outer=address_of(outer),
-            rank=len(outer),
+        self._walk = TileWalk(
+            outer=np.array(geometry.outer, np.int64),
+            rank=len(geometry.outer),
             target_frame=target_frame,
-            channels=len(offsets),
+            channels=len(geometry.offsets),
             rows=geometry.rows.size,
             columns=geometry.columns.size,
             tile_channels=tile_channels,
             tile_rows=tile_rows,
             tile_columns=tile_columns,
-            offsets=address_of(offsets),
+            offsets=np.array(geometry.offsets, np.int64),
             source_row=geometry.rows.source,
             source_column=geometry.columns.source,
             target_channel=geometry.target_channel,
@@ -79,33 +74,23 @@ class Converter:
             target_column=geometry.columns.target,
             itemsize=plan.dtype.itemsize,
             interleaved=geometry.interleaved,
-            gather=kernel(gather[0], *gather[1]).address if gather else 0,
-            convert=kernel("images.arithmetic.convert", *options, False).address,
-            stream=kernel("images.arithmetic.convert", *options, True).address if streams else 0,
-            table=table.address,
+            gather=geometry.gather,
+            convert=convert(*options, False),
+            stream=convert(*options, True) if streams else None,
+            table=table.coefficients,
             pitch=table.pitch,
             period=table.period,
             table_channel=varies,
-            header=object.__basicsize__,
             lead=geometry.lead,
             paced=geometry.paced,
         )
-        self._kept = walk, table, outer, offsets
-        self._walk = ctypes.addressof(walk)
         self._tiles = geometry.tiles * (plan.frames or 1)
-        self._pack = struct.Struct(f"{2 + (plan.frames or 1)}P").pack
-        self._drive = kernel("images.driver.drive")
 
     def __call__(self, frames: Sequence[Array], target: Array) -> None:
         """Fill `target` from the plan's frames, or from its one array."""
         if not self._size:
             return
         written = self._staging() if self._staged else target
-        job = self._pack(self._walk, id(written), *map(id, frames))
-        if self._size < 2 * launch.ELEMENTS_PER_THREAD or (threads := threads_for(self._size)) == 1:
-            self._drive.call(job, 0, self._tiles)
-        else:
-            words = np.frombuffer(job, np.uintp)
-            share(self._drive, address_of(words), 0, threads, self._tiles, 1, self._size)
+        convert_tiles.split(self._tiles, self._walk, tuple(frames), written, work=self._size)
         if self._staged:
             target[...] = written

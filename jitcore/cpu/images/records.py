@@ -1,6 +1,8 @@
 """What the image kernels are told. Strides and addresses are in bytes."""
 
-import ctypes
+from numpy import float32, int64
+
+from jitcore.cpu import Address, Elements, Function, Record
 
 MAX_TILE_BYTES = 12288
 MAX_GROUP = 64  # planes in a tile
@@ -13,41 +15,67 @@ COEFFICIENTS = (
 )
 
 
-def _words(*names: str) -> tuple[tuple[str, type[ctypes.c_int64]], ...]:
-    return tuple((name, ctypes.c_int64) for name in names)
-
-
-class Walk(ctypes.Structure):
+class TileWalk(Record):
     """A prepared conversion. It never changes, so threads and calls share it."""
 
-    _fields_ = _words(
-        # `rank` outer axes, innermost first, each a size, a source stride and a target stride.
-        *("outer", "rank", "target_frame"),
-        # The three inner axes, and how much of each a tile covers.
-        *("channels", "rows", "columns", "tile_channels", "tile_rows", "tile_columns"),
-        # `offsets` lists where each of the target's channels is within a source pixel.
-        *("offsets", "source_row", "source_column"),
-        *("target_channel", "target_row", "target_column", "itemsize", "interleaved"),
-        # Kernels. `gather` and `stream` may be 0.
-        *("gather", "convert", "stream"),
-        # The table has `pitch` floats in a row, which repeat every `period`.
-        *("table", "pitch", "period", "table_channel"),
-        "header",  # where an array object holds the address of its data
-        # How far ahead the source is prefetched: while converting if `paced`, else by the gather.
-        *("lead", "paced"),
-    )
+    # `rank` outer axes, innermost first, each a size, a source stride and a target stride.
+    outer: Elements[int64]
+    rank: int
+    target_frame: int
+
+    # The three inner axes, and how much of each a tile covers.
+    channels: int
+    rows: int
+    columns: int
+    tile_channels: int
+    tile_rows: int
+    tile_columns: int
+
+    offsets: Address  # of int64: where each of the target's channels is within a source pixel
+    source_row: int
+    source_column: int
+    target_channel: int
+    target_row: int
+    target_column: int
+    itemsize: int
+    interleaved: bool
+
+    gather: Function  # 0 if tiles are in the target's order already
+    convert: Function
+    stream: Function  # `convert` with streaming stores; 0 for a small target
+
+    # The table has `pitch` floats in a row, which repeat every `period`.
+    table: Elements[float32]
+    pitch: int
+    period: int
+    table_channel: int  # the columns from one channel to the next
+
+    # How far ahead the source is prefetched: while converting if `paced`, else by the gather.
+    lead: int
+    paced: bool
 
 
-class Gather(ctypes.Structure):
+class SourceTile(Record):
     """A tile to copy in the target's order: whole pixels, or planes that lie `plane` apart."""
 
-    _fields_ = _words(
-        *("source", "offsets", "source_row", "source_column", "lead"),
-        *("channels", "columns", "target", "plane"),
-    )
+    source: Address
+    offsets: Address
+    source_row: int
+    source_column: int
+    lead: int
+    channels: int
+    columns: int
+    target: Address
+    plane: int
 
 
-class Run(ctypes.Structure):
+class ByteRun(Record):
     """Consecutive bytes to convert. The first takes column `phase` of the table."""
 
-    _fields_ = _words("source", "target", "ahead", "table", "pitch", "period", "phase")
+    source: Address
+    target: Address
+    ahead: Address  # what to prefetch meanwhile
+    table: Elements[float32]
+    pitch: int
+    period: int
+    phase: int

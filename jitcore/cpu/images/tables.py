@@ -1,32 +1,30 @@
 """The coefficients of a normalization, and the cheapest formula that gets its bits from them."""
 
-import ctypes
 import math
 from functools import lru_cache
 
 import numpy as np
 
-from jitcore.cpu.images.records import COEFFICIENTS, Run
-from jitcore.cpu.launch import address_of
-from jitcore.cpu.native import kernel
+from jitcore.cpu import address_of
+from jitcore.cpu.images.arithmetic import mismatches
+from jitcore.cpu.images.records import COEFFICIENTS, ByteRun
+from jitcore.cpu.simd import LANES
 from jitcore.formats import Array
 from jitcore.support.pixels import Normalization
 
-_LANES = 16
 
-
-class Table:
+class CoefficientTable:
     """A column for each channel, repeated so that a vector can start at any of them."""
 
     def __init__(self, normalization: Normalization, dtype: str) -> None:
         channels = len(normalization.mean)
-        self.period = math.lcm(channels, _LANES) if channels < _LANES else channels
-        self.pitch = (self.period + 2 * _LANES - 1) & -_LANES
+        self.period = math.lcm(channels, LANES) if channels < LANES else channels
+        self.pitch = (self.period + 2 * LANES - 1) & -LANES
         size = len(COEFFICIENTS) * self.pitch
-        spare = np.empty(size + _LANES, np.float32)
-        self._memory = spare[-address_of(spare) % 64 // 4 :][:size]
-        self._memory[:] = _coefficients(normalization)[:, np.arange(self.pitch) % channels].ravel()
-        self.address = address_of(self._memory)
+        spare = np.empty(size + LANES, np.float32)
+        self.coefficients = spare[-address_of(spare) % 64 // 4 :][:size]  # on a cache line
+        columns = np.arange(self.pitch) % channels
+        self.coefficients[:] = _coefficients(normalization)[:, columns].ravel()
 
         if dtype != "float32":
             formulas = ["line", "normalize"]  # rounding to a half mostly hides a line's errors
@@ -38,12 +36,11 @@ class Table:
         self.formula = next(exact, "divide")
 
     def _is_exact(self, dtype: str, formula: str, channels: int) -> bool:
-        run = ctypes.byref(Run(table=self.address, pitch=self.pitch))
-        mismatches = kernel("images.arithmetic.mismatches", dtype, formula).address
-        return kernel("images.driver.in_default_mode").call(run, mismatches, channels) == 0
+        run = ByteRun(table=self.coefficients, pitch=self.pitch)
+        return mismatches(dtype, formula)(0, channels, run) == 0
 
 
-table_of = lru_cache(maxsize=64)(Table)
+table_of = lru_cache(maxsize=64)(CoefficientTable)
 
 
 def _coefficients(normalization: Normalization) -> Array:

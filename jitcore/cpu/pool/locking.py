@@ -5,24 +5,22 @@ lock, so the child never inherits a change that is half made. Simply holding the
 fork would deadlock as soon as a fork hook, or another thread with the GIL, dropped an array.
 """
 
-from typing import Any
-
 from numpy import int32
 
-from jitcore.cpu.compiler import helper
-from jitcore.cpu.pool.structs import HELD
-from jitcore.cpu.sharing import call_c, exchange
+from jitcore.cpu import helper
+from jitcore.cpu.intrinsics import exchange, invoke
+from jitcore.cpu.pool.structs import HELD, PoolState
 
 
 @helper
-def lock(state: Any) -> int:
+def lock(state: PoolState) -> int:
     """Take the lock. `publish(state.lock, result)` releases it."""
     expected = 0
     while True:
         found: int = exchange(state.lock, expected, expected | HELD)
         if found == expected:
             return found
-        if found & HELD or (found and not int32(call_c(state.holds_gil, ()))):
-            call_c(state.sched_yield, ())
+        if found & HELD or (found and not int32(invoke(state.holds_gil))):
+            invoke(state.sched_yield)
             found = 0
         expected = found

@@ -1,7 +1,9 @@
-"""The memory that Python and the allocator's kernels share. Every number is one 64-bit word."""
+"""The memory that Python and the allocator's kernels share."""
 
 import ctypes
+from typing import Annotated, Any
 
+from jitcore.cpu import Address, Function, Record
 from jitcore.cpu.pool.sizes import CLASSES
 
 ALIGNMENT = 64
@@ -9,58 +11,90 @@ MAPPED_BYTES = 1 << 17  # from here on a block is a mapping, which the system re
 HUGE_PAGE = 1 << 21
 PROBED_BYTES = 1 << 20  # zeroing this much takes far longer than asking whether it is resident
 LAZY_BYTES = 1 << 25  # from here on zeros are always untouched pages, as they are in NumPy
-STREAMING_BYTES = 1 << 24
 
 # The lock word is HELD or not, plus FORKING for each fork that is under way.
 HELD, FORKING = 1, 2
 
 COUNTERS = ("hits", "misses", "in_use", "cached", "peak")
 C_FUNCTIONS = (
-    *("malloc", "calloc", "free", "memcpy", "memset"),
+    *("malloc", "calloc", "free", "memset"),
     *("mmap", "munmap", "madvise", "mincore", "sched_yield"),
 )
 
 
-def _words(*names: str) -> list[tuple[str, type[ctypes.c_int64]]]:
-    return [(name, ctypes.c_int64) for name in names]
+class RingLink(Record):
+    """A place in a circular list. A ring's anchor is followed by its newest member."""
+
+    next: Address
+    previous: Address
 
 
-class Link(ctypes.Structure):
-    """A place in a ring. A ring's anchor is followed by its newest member."""
+class BlockHeader(Record):
+    """What lies just below a block's data. While cached, a block is in two rings."""
 
-    _fields_ = _words("next", "previous")
-
-
-class Block(ctypes.Structure):
-    """The header just below a block's data. While cached, a block is in two rings."""
-
-    _fields_ = (
-        *_words("class_next", "class_previous", "age_next", "age_previous"),
-        *_words("capacity", "base", "mapped"),  # `mapped` bytes at `base`; 0 if from the C heap
-    )
+    class_next: Address
+    class_previous: Address
+    age_next: Address
+    age_previous: Address
+    capacity: int
+    base: Address  # what the system gave
+    mapped: int  # the length of the mapping at `base`; 0 if that is from the C heap
 
 
-class State(ctypes.Structure):
+class PoolState(Record):
     """A pool. It starts with NumPy's PyDataMem_Handler, and is that handler's context too."""
 
-    _fields_ = (
-        ("name", ctypes.c_char * 127),
-        ("version", ctypes.c_uint8),
-        *_words("context", "on_malloc", "on_calloc", "on_realloc", "on_free"),
-        *_words(*COUNTERS, "cap", "lock"),  # `lock` is the address of the lock word
-        *_words("obtain", "evict", "wipe", "clear"),  # kernels
-        # Cached machine code can name no symbol, so it calls the C library by address.
-        *_words(*C_FUNCTIONS, "holds_gil"),
-        *_words("page", "protection", "map_flags", "huge_advice", "discard_advice"),
-        ("capsule_name", ctypes.c_char * 16),
-        ("by_age", Link),
-        ("by_class", Link * CLASSES),
-    )
+    name: Annotated[bytes, ctypes.c_char * 127]
+    version: Annotated[int, ctypes.c_uint8]
+    context: Address
+    on_malloc: Function
+    on_calloc: Function
+    on_realloc: Function
+    on_free: Function
+
+    # COUNTERS
+    hits: int
+    misses: int
+    in_use: int
+    cached: int
+    peak: int
+
+    cap: int
+    lock: Address  # of the word that all pools share
+
+    # Kernels
+    obtain: Function
+    evict: Function
+    wipe: Function
+    clear: Function
+
+    # C_FUNCTIONS: cached machine code can name no symbol, so it calls the C library by address.
+    malloc: Function
+    calloc: Function
+    free: Function
+    memset: Function
+    mmap: Function
+    munmap: Function
+    madvise: Function
+    mincore: Function
+    sched_yield: Function
+    holds_gil: Function
+
+    # The constants that they take. Advice is 0 where it is not to be given.
+    page: int
+    protection: int
+    map_flags: int
+    huge_advice: int
+    discard_advice: int
+
+    capsule_name: Annotated[bytes, ctypes.c_char * 16]
+    by_age: Annotated[RingLink, RingLink]
+    by_class: Annotated[Any, RingLink * CLASSES]
 
 
-HEADER = ctypes.sizeof(Block)
-LINK = ctypes.sizeof(Link)
-AGE_LINK = Block.age_next.offset
-BY_AGE = State.by_age.offset
-BY_CLASS = State.by_class.offset
-FIRST_COUNTER = State.hits.offset
+HEADER = ctypes.sizeof(BlockHeader)
+LINK = ctypes.sizeof(RingLink)
+AGE_LINK = BlockHeader.offset("age_next")
+BY_AGE = PoolState.offset("by_age")
+BY_CLASS = PoolState.offset("by_class")
+FIRST_COUNTER = PoolState.offset("hits")

@@ -9,8 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jitcore.cpu import launch, programs
-from jitcore.cpu.native import kernel
+from jitcore.cpu import kernels
+from jitcore.cpu.quantization import TensorArrays, launch, programs, sweeps
+from jitcore.cpu.quantization.job import job_for
 from jitcore.errors import InvalidValue
 from jitcore.formats import FORMATS, layout_of, pack, reference
 from jitcore.quant import QuantizedTensor, dequantize, quantize
@@ -64,7 +65,11 @@ def test_blocks_that_are_reduced_side_by_side(name, shape):
     case = Case(x, format, 1, format.block_size)
     assert_matches_reference(CPU, case)
     expected = CPU.quantize(x, **case.options)
-    with as_if_large(3), mock.patch.multiple(launch, TILE_ELEMENTS=512, STREAMING_BYTES=2**30):
+    with (
+        as_if_large(3),
+        mock.patch.object(launch, "TILE_ELEMENTS", 512),
+        mock.patch.object(kernels, "STREAMING_BYTES", 2**30),
+    ):
         assert_same_tensor(CPU.quantize(x, **case.options), expected)
         x[-1, 17] = np.nan
         with pytest.raises(InvalidValue, match="x is nan at index"):
@@ -111,12 +116,12 @@ def before_a_guard_page(array):
 def test_nothing_past_a_buffer_is_read(name, shape, axis):
     x, format = np.random.default_rng(0).standard_normal(shape, np.float32), FORMATS[name]
     q = quantize(x, name, axis=axis)
-    overall = None if q.tensor_scale is None else np.array(q.tensor_scale)
-    buffers = launch.Buffers(*map(before_a_guard_page, (x, q.data, q.scale, q.zero_point, overall)))
+    guarded = map(before_a_guard_page, (x, q.data, q.scale, q.zero_point))
+    arrays = TensorArrays(*guarded, q.tensor_scale)
     layout = layout_of(shape, axis, q.block_size)
-    assert launch.fit_and_encode(buffers, format, layout, symmetric=format.signed, search=False)
-    launch.decode(buffers, format, layout)
-    assert_same_bits(buffers.values, dequantize(q))
+    assert launch.fit_and_encode(arrays, format, layout, symmetric=format.signed, mse=False)
+    launch.decode(arrays, format, layout)
+    assert_same_bits(arrays.values, dequantize(q))
 
 
 @pytest.mark.parametrize(("axis", "block_size"), [(0, None), (1, 16), (1, 5), (0, 2)])
@@ -130,22 +135,22 @@ def test_indices_past_2_to_the_32(axis, block_size):
     outputs = [np.zeros_like(a) for a in (expected.data, expected.scale, expected.zero_point)]
     columns = layout.inner > 1
 
-    def drive(values, program, start, stop, tile):
-        seats = launch._Seats(launch.Buffers(values, *outputs), layout, program, 1, tile)
-        seats.reserve(layout.inner, 1)
-        (job,) = seats.jobs
+    high, low = np.zeros((2, layout.inner), np.uint32)
+
+    def job_with(values):
+        job = job_for(TensorArrays(values, *outputs), layout)
         job.values -= 4 * before.size
         job.codes -= before.size // 2
         job.scale -= 4 * before.groups
         job.zero -= before.groups
-        assert kernel("driver.drive").call(ctypes.byref(job), start, stop) == 0
+        job.high, job.low = high.ctypes.data, low.ctypes.data
+        return job
 
-    fitting = programs.fitting("float32", columns, format.name, False, False, False)
-    drive(x, fitting, before.slabs, layout.slabs, tile=1)
+    stages = programs.fitting("float32", columns, format, False, False, False).stages
+    assert programs.run_tiles(before.slabs, layout.slabs, stages, 1, job_with(x)) == 0
     assert_same_tensor(QuantizedTensor(*outputs, "uint4", x.shape, axis, block_size), expected)
     restored = np.zeros_like(x)
-    decoding = programs.decoding("float32", columns, format.name, False)
-    drive(restored, decoding, before.size, layout.size, tile=0)
+    sweeps.decode("float32", columns, format, False)(before.size, layout.size, job_with(restored))
     assert_same_bits(restored, dequantize(expected))
 
 

@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from typing import Protocol
 
+from jitcore.cpu.intrinsics import ROUNDER
 from jitcore.cpu.simd import F32, I16, I32, Value
 from jitcore.formats import Format
 
 _SIGN, _MAGNITUDE, _EXPONENT = -(1 << 31), 0x7FFFFFFF, 0x7F800000
+_ROUNDER = float(ROUNDER)
 
 
-class Codec(Protocol):
+class VectorCodec(Protocol):
     """A value is float32 lanes in units of the scale. A code is the low bits of an int32 lane."""
 
     def __init__(self, format: Format) -> None: ...
@@ -27,29 +29,27 @@ class Codec(Protocol):
 
 
 class IntegerCodec:
-    # Floats this large are one apart: adding it rounds to even, and leaves the integer in the
-    # low bits. A value too large for that is far beyond every code, and saturates all the same.
-    _ROUNDER = 1.5 * 2**23
+    """Rounds by adding ROUNDER. A value too large for that is beyond every code, and saturates."""
 
     def __init__(self, format: Format) -> None:
         self._lowest, self._highest = format.lowest, format.highest
 
     def _round(self, value: Value, zero: Value) -> Value:
-        code = value + self._ROUNDER + zero
-        return code.at_least(self._ROUNDER + self._lowest).at_most(self._ROUNDER + self._highest)
+        code = value + _ROUNDER + zero
+        return code.at_least(_ROUNDER + self._lowest).at_most(_ROUNDER + self._highest)
 
     def encode(self, x: Value, scale: Value, zero: Value, saturate: bool) -> Value:
         return self._round(_zero_for_nan(x / scale), zero).view(I32)
 
     def encode_fitted(self, x: Value, scale: Value) -> Value:
-        return (x / scale + self._ROUNDER).view(I32)
+        return (x / scale + _ROUNDER).view(I32)
 
     def decode(self, code: Value, zero: Value) -> Value:
         sign = -self._lowest
         return ((code ^ sign) - sign).to(F32) - zero
 
     def nearest(self, value: Value, zero: Value) -> Value:
-        return self._round(value, zero) - (zero + self._ROUNDER)
+        return self._round(value, zero) - (zero + _ROUNDER)
 
 
 class FloatCodec:
@@ -170,7 +170,7 @@ class CodebookCodec:
         return _choose(self._values, self._search(value), value)
 
 
-CODECS: dict[str, type[Codec]] = {
+CODECS: dict[str, type[VectorCodec]] = {
     "integer": IntegerCodec,
     "float": FloatCodec,
     "codebook": CodebookCodec,

@@ -4,17 +4,26 @@ from collections.abc import Callable
 
 from llvmlite import ir
 
-from jitcore.cpu.codecs import CODECS, FloatCodec
-from jitcore.cpu.compiler import KernelSource
+from jitcore.cpu import kernel_template
 from jitcore.cpu.floats import FLOATS
-from jitcore.cpu.job import FULL_PACE
-from jitcore.cpu.packing import PackedCodes
+from jitcore.cpu.kernels import KernelSource
+from jitcore.cpu.quantization.codecs import CODECS, FloatCodec
+from jitcore.cpu.quantization.job import FULL_PACE
+from jitcore.cpu.quantization.packing import PackedCodes
+from jitcore.cpu.quantization.spans import (
+    SIDE_BY_SIDE,
+    Groups,
+    Operation,
+    Step,
+    block_maxima,
+    unrolled,
+)
+from jitcore.cpu.quantization.walks import FixedBlocks, walk
 from jitcore.cpu.simd import F32, I8, I32, I64, Pointer, Value
-from jitcore.cpu.spans import SIDE_BY_SIDE, Groups, Operation, Step, block_maxima, unrolled
-from jitcore.cpu.walks import FixedBlocks, walk
 from jitcore.formats import FORMATS, Format
 
 
+@kernel_template
 def extremes(dtype: str, columns: bool, symmetric: bool, block: int | None) -> KernelSource:
     """Find each group's range, as the signed and the unsigned maximum of the floats' bits.
 
@@ -48,9 +57,9 @@ def extremes(dtype: str, columns: bool, symmetric: bool, block: int | None) -> K
     return walk(magnitudes if symmetric else both_ends, columns, fixed=fixed)
 
 
-def errors(dtype: str, columns: bool, format_name: str) -> KernelSource:
-    """Sum each group's squared errors at its trial scale, in integers so that order is moot."""
-    format = FORMATS[format_name]
+@kernel_template
+def errors(dtype: str, columns: bool, format: Format) -> KernelSource:
+    """Sum each group's squared errors at its trial scale as integers: any order gives one sum."""
     codec = CODECS[format.codec](format)
 
     def operation(groups: Groups) -> Step:
@@ -67,9 +76,9 @@ def errors(dtype: str, columns: bool, format_name: str) -> KernelSource:
     return walk(operation, columns)
 
 
-def encode(dtype: str, columns: bool, format_name: str, streaming: bool, mode: str) -> KernelSource:
-    """Write codes. `mode` is "saturate", "overflow", or "fitted" for `Codec.encode_fitted`."""
-    format = FORMATS[format_name]
+@kernel_template
+def encode(dtype: str, columns: bool, format: Format, streaming: bool, mode: str) -> KernelSource:
+    """Write codes. `mode` is "saturate", "overflow", or "fitted" for a codec's `encode_fitted`."""
     codec = CODECS[format.codec](format)
 
     def operation(groups: Groups) -> Step:
@@ -92,8 +101,10 @@ def encode(dtype: str, columns: bool, format_name: str, streaming: bool, mode: s
     return walk_codes(operation, columns, format)
 
 
-def decode(dtype: str, columns: bool, format_name: str, streaming: bool) -> KernelSource:
-    format, output = FORMATS[format_name], FLOATS[dtype]
+@kernel_template
+def decode(dtype: str, columns: bool, format: Format, streaming: bool) -> KernelSource:
+    """Write values."""
+    output = FLOATS[dtype]
 
     def operation(groups: Groups) -> Step:
         decoded = decoder(groups, format)
@@ -127,7 +138,7 @@ def prefetch(groups: Groups, dtype: str, index: Value) -> None:
 
 
 def _scale(groups: Groups, format: Format) -> Value:
-    """The twin of `scaling.widen`."""
+    """The scales in float32, as `formats.scaling.widen` gives them."""
     if format.scaling == "float32":
         return groups.parameter("scale", F32)
 
@@ -135,7 +146,7 @@ def _scale(groups: Groups, format: Format) -> Value:
         code = stored.to(I32)
         if format.scaling == "e8m0":
             return (code << 23).at_least(1 << 22).view(F32)  # code 0 is a subnormal
-        tensor_scale = groups.field("tensor_scale").to(I32).splat(code.lanes or 1).view(F32)
+        tensor_scale = groups.field("tensor_scale").to(F32).splat(code.lanes or 1)
         return FloatCodec(FORMATS[format.scale_dtype.name]).decode_finite(code) * tensor_scale
 
     return groups.parameter("scale", I8, widen)

@@ -4,13 +4,9 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any, TypeAlias
 
-from numba import types
-from numba.core import cgutils
-
-from jitcore.cpu.compiler import JOB
-from jitcore.cpu.intrinsics import intrinsic
-from jitcore.cpu.job import Job
-from jitcore.cpu.simd import I64, LANES, Pointer, Value
+from jitcore.cpu import emitter
+from jitcore.cpu.quantization.job import SweepJob
+from jitcore.cpu.simd import F64, I64, LANES, Pointer, Value, Variable, loop
 
 SIDE_BY_SIDE = 8
 _COMBINE: dict[str, Callable[[Value, Value], Value]] = {
@@ -25,15 +21,15 @@ class Groups:
 
     def __init__(self, job: Any, first: Value, count: Value | None, shared: bool) -> None:
         self._job, self._first, self._count, self._shared = job, first, count, shared
-        self._totals: list[tuple[Pointer, str, Any]] = []
+        self._totals: list[tuple[Pointer, str, Variable]] = []
 
     def field(self, name: str) -> Value:
-        """A field of the job."""
-        builder = self._first.builder
-        fields = builder.bitcast(self._job, I64.as_pointer())
-        value = builder.load(builder.gep(fields, [I64(getattr(Job, name).offset // 8)]))
-        value.set_metadata("invariant.load", builder.module.add_metadata([]))
-        return self._first.wrap(value)
+        """A field of the job. No sweep changes one, so LLVM may load it once or again, as suits."""
+        address, element = self._job.address, F64 if SweepJob.hints[name] is float else I64
+        index = address.like(SweepJob.offset(name) // 8)
+        value = Pointer(address, element, index).scalar()
+        value.ir.set_metadata("invariant.load", value.builder.module.add_metadata([]))
+        return value
 
     def parameter(
         self, name: str, element: Any, read: Callable[[Value], Value] = lambda stored: stored
@@ -60,22 +56,17 @@ class Groups:
 
     def total(self, name: str, element: Any, operation: str) -> Callable[[Value], None]:
         """A function that combines lanes into a scratch array. Zero lanes must change nothing."""
-        builder, combine = self._first.builder, _COMBINE[operation]
-        pointer = self.scratch_pointer(name, element)
+        combine, pointer = _COMBINE[operation], self.scratch_pointer(name, element)
         if not self._shared:
             return lambda lanes: pointer.store(combine(self._load(pointer), lanes), self._count)
-        running = cgutils.alloca_once_value(builder, self._first.constant(element, 0).ir)
+        running = Variable(self._first.constant(element, 0))
         self._totals.append((pointer, operation, running))
-
-        def add(lanes: Value) -> None:
-            builder.store(combine(lanes.wrap(builder.load(running)), lanes).ir, running)
-
-        return add
+        return lambda lanes: running.set(combine(running.get(), lanes))
 
     def finish(self) -> None:
+        """Add the totals of a span of one group to its scratch arrays."""
         for pointer, operation, running in self._totals:
-            total = self._first.wrap(self._first.builder.load(running)).reduce(operation)
-            pointer.store(_COMBINE[operation](pointer.scalar(), total))
+            pointer.store(_COMBINE[operation](pointer.scalar(), running.get().reduce(operation)))
 
     def scratch_pointer(self, name: str, element: Any) -> Pointer:
         return Pointer(self.field(name), element, self._first - self.field("first_group"))
@@ -84,6 +75,7 @@ class Groups:
         return pointer.scalar().splat() if self._shared else pointer.load(self._count)
 
 
+# A loop is called from a kernel with (job, start, stop, the group of element `start`).
 Loop: TypeAlias = Callable[..., None]
 # A step handles the elements from an index on: LANES of them, or as many as a count says.
 Step: TypeAlias = Callable[[Value, Value | None], None]
@@ -94,15 +86,13 @@ Operation: TypeAlias = Callable[[Groups], Step]
 def span_loop(
     operation: Operation, shared: bool, codes_per_byte: int, whole_vectors: bool = False
 ) -> Loop:
-    """An intrinsic `(job, start, stop, group)` that applies `operation` to those elements.
+    """The loop that applies `operation` to a span, whose elements are in one group if `shared`.
 
     With `whole_vectors` the span must start on a byte and hold a multiple of LANES elements.
     """
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: list[Any]) -> None:
-        job = arguments[0]
-        start, stop, group = (Value(builder, argument) for argument in arguments[1:])
-
+    @emitter()
+    def span(builder: Any, job: Any, start: Value, stop: Value, group: Value) -> None:
         def step_in_own_groups(index: Value, count: Value | None) -> None:
             operation(Groups(job, group + (index - start), count, shared=False))(index, count)
 
@@ -115,32 +105,32 @@ def span_loop(
                 step(start, body - start)
         if not whole_vectors:
             tail = stop - ((stop - body) & (LANES - 1))
-        with cgutils.for_range_slice(builder, body.ir, tail.ir, I64(LANES)) as (index, _):
-            step(Value(builder, index), None)
+        with loop(body, tail, LANES) as index:
+            step(index, None)
         if not whole_vectors:
             with builder.if_then((tail < stop).ir, likely=False):
                 step(tail, stop - tail)
         groups.finish()
 
-    return _loop(generate)
+    return span
 
 
 def unrolled(operation: Operation, elements: int) -> Loop:
     """`span_loop` for a span of one group that is known to hold this many elements."""
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: list[Any]) -> None:
-        start, _, group = (Value(builder, argument) for argument in arguments[1:])
-        groups = Groups(arguments[0], group, None, shared=True)
+    @emitter()
+    def span(builder: Any, job: Any, start: Value, stop: Value, group: Value) -> None:
+        groups = Groups(job, group, None, shared=True)
         step = operation(groups)
         for offset in range(0, elements, LANES):
             step(start + offset, None)
         groups.finish()
 
-    return _loop(generate)
+    return span
 
 
 def block_maxima(read: Callable[[Groups, Value], Value], block: int) -> Loop:
-    """An intrinsic like `span_loop`'s that stores, in `high`, the maxima of SIDE_BY_SIDE blocks.
+    """The loop that stores, in `high`, the maxima of SIDE_BY_SIDE blocks.
 
     Reducing them together takes a third of the instructions. Until the last step no shuffle
     crosses 128 bits, which AVX2 does slowly.
@@ -151,9 +141,9 @@ def block_maxima(read: Callable[[Groups, Value], Value], block: int) -> Loop:
         pairs = zip(vectors[::2], vectors[1::2], strict=True)
         return [a.shuffle(b, picks).at_least(a.shuffle(b, others)) for a, b in pairs]
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: list[Any]) -> None:
-        start, _, group = (Value(builder, argument) for argument in arguments[1:])
-        groups, maxima = Groups(arguments[0], group, None, shared=False), []
+    @emitter()
+    def span(builder: Any, job: Any, start: Value, stop: Value, group: Value) -> None:
+        groups, maxima = Groups(job, group, None, shared=False), []
         for first in range(0, SIDE_BY_SIDE * block, block):
             vectors = (read(groups, start + index) for index in range(first, first + block, LANES))
             high = reduce(Value.at_least, vectors)
@@ -163,11 +153,4 @@ def block_maxima(read: Callable[[Groups, Value], Value], block: int) -> Loop:
         (high,) = merge(maxima, [0, 1, 2, 3, 8, 9, 10, 11], 4)
         groups.scratch_pointer("high", high.element).store(high)
 
-    return _loop(generate)
-
-
-def _loop(generate: Callable[..., None]) -> Loop:
-    def span(typing: Any, job: Any, start: Any, stop: Any, group: Any) -> Any:
-        return types.void(JOB, types.int64, types.int64, types.int64), generate
-
-    return intrinsic(span)
+    return span

@@ -1,11 +1,13 @@
 """Walks over a layout: cutting a range of elements into spans, and finding their groups."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from jitcore.cpu.compiler import KernelSource, helper
+from jitcore.cpu import helper
 from jitcore.cpu.intrinsics import divide
+from jitcore.cpu.kernels import KernelSource
+from jitcore.cpu.quantization.job import SweepJob
+from jitcore.cpu.quantization.spans import Loop, Operation, span_loop
 from jitcore.cpu.simd import LANES
-from jitcore.cpu.spans import Loop, Operation, span_loop
 
 
 class FixedBlocks(NamedTuple):
@@ -19,7 +21,7 @@ class FixedBlocks(NamedTuple):
 def walk(
     operation: Operation, columns: bool, codes_per_byte: int = 1, fixed: FixedBlocks | None = None
 ) -> KernelSource:
-    """The kernel for layouts whose `inner` is above 1 (`columns`), or else for the others."""
+    """The sweep of `operation`. `columns` is for layouts whose `inner` is above 1."""
     span = span_loop(operation, not columns, codes_per_byte)
     if columns:
         return _walk_columns(span)
@@ -31,19 +33,22 @@ def _walk_fixed(fixed: FixedBlocks, otherwise: KernelSource) -> KernelSource:
     loop, block, blocks = fixed
     size, walk_rest = block * blocks, helper(otherwise)
 
-    def walk_fixed(job: Any, start: int, stop: int) -> int:
+    def walk_fixed(start: int, stop: int, job: SweepJob) -> None:
         if job.block == block and job.length & (block - 1) == 0:  # then ranges cut no block
             group = divide(start, block)[0]
             while start + size <= stop:
                 loop(job, start, start + size, group)
                 start, group = start + size, group + blocks
-        return walk_rest(job, start, stop) if start < stop else 0
+        if start < stop:
+            walk_rest(start, stop, job)
 
     return walk_fixed
 
 
 def _walk_runs(span: Loop, whole_span: Loop) -> KernelSource:
-    def walk_runs(job: Any, start: int, stop: int) -> int:
+    """Each block is a span of one group."""
+
+    def walk_runs(start: int, stop: int, job: SweepJob) -> None:
         length, block, period = job.length, job.block, job.period
         row, along = divide(start, length)
         cut, into_block = divide(along, block)
@@ -64,13 +69,14 @@ def _walk_runs(span: Loop, whole_span: Loop) -> KernelSource:
                 row_end += length
             group = 0 if group + 1 == period else group + 1
             start, block_end = end, end + block
-        return 0
 
     return walk_runs
 
 
 def _walk_columns(span: Loop) -> KernelSource:
-    def walk_columns(job: Any, start: int, stop: int) -> int:
+    """Each row of `inner` elements is a span of consecutive groups."""
+
+    def walk_columns(start: int, stop: int, job: SweepJob) -> None:
         length, block, inner = job.length, job.block, job.inner
         row, column = divide(start, inner)
         outer, along = divide(row, length)
@@ -85,6 +91,5 @@ def _walk_columns(span: Loop) -> KernelSource:
                 group, into_block = group + inner, 0
             if along == length:
                 along = 0
-        return 0
 
     return walk_columns

@@ -1,11 +1,11 @@
-"""How each type of found scale is stored: scalar twins of `formats.scaling`."""
+"""How kernels store and load each type of scale, with the results of `formats.scaling`."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from numpy import float32, int32, uint8
 
-from jitcore.cpu.compiler import helper
+from jitcore.cpu import helper
 from jitcore.cpu.intrinsics import reinterpret
 from jitcore.formats.scaling import LARGEST_BLOCK_SCALE, SMALLEST_BLOCK_SCALE
 
@@ -14,7 +14,7 @@ _DROPPED = 20  # the bits of float32's mantissa that e4m3 lacks
 _REBIAS = (127 - 7) << 3
 
 
-class Storage(NamedTuple):
+class ScaleStorage(NamedTuple):
     """`store` rounds a float32, and `load` gives it back, without the tensor scale."""
 
     dtype: type
@@ -48,11 +48,11 @@ def _store_e4m3(scale: Any) -> Any:
 
 @helper
 def _load_e4m3(code: Any) -> Any:
-    return reinterpret(int32(code + _REBIAS << _DROPPED), float32)  # found ones are normal
+    return reinterpret(int32(code + _REBIAS << _DROPPED), float32)  # never subnormal
 
 
 STORAGE = {
-    "float32": Storage(float32, 4, _same, _same),
-    "e8m0": Storage(uint8, 1, _store_e8m0, _load_e8m0),
-    "e4m3": Storage(uint8, 1, _store_e4m3, _load_e4m3),
+    "float32": ScaleStorage(float32, 4, _same, _same),
+    "e8m0": ScaleStorage(uint8, 1, _store_e8m0, _load_e8m0),
+    "e4m3": ScaleStorage(uint8, 1, _store_e4m3, _load_e4m3),
 }

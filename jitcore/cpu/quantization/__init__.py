@@ -1,0 +1,11 @@
+"""Quantizing and dequantizing.
+
+A *sweep* is a kernel over a range of elements, such as finding ranges or encoding. `walks` cuts its
+range into *spans* that share their scales, and `spans` runs the vector loop over each. Finding
+scales takes a *program* of sweeps and of kernels over groups, which run tile by tile.
+"""
+
+from jitcore.cpu.quantization.job import TensorArrays
+from jitcore.cpu.quantization.launch import decode, encode, fit_and_encode, largest_magnitude
+
+__all__ = ["TensorArrays", "decode", "encode", "fit_and_encode", "largest_magnitude"]

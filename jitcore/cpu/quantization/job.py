@@ -1,0 +1,82 @@
+"""What the quantizer's kernels are told about a tensor."""
+
+from typing import NamedTuple
+
+from numpy import float32, int64, uint32
+
+from jitcore.cpu import Address, Elements, Record
+from jitcore.formats import Array, Layout
+
+# The scratch arrays that each kind of program needs, with the size of an entry in bytes.
+RANGE_SCRATCH = {"high": 4, "low": 4}
+BYTE_SCALE_SCRATCH = RANGE_SCRATCH | {"trial": 4}
+SEARCH_SCRATCH = BYTE_SCALE_SCRATCH | {"error": 8, "best": 8, "base": 4, "unit": 4, "ratio": 4}
+
+FULL_PACE = 4
+_PREFETCH_BYTES = 2048
+
+
+class TensorArrays(NamedTuple):
+    """A tensor's floats and the parts of its quantized form, all C-contiguous."""
+
+    values: Array
+    codes: Array
+    scale: Array
+    zero_point: Array | None
+    tensor_scale: float32 | None = None
+
+
+class SweepJob(Record):
+    """One thread's view of a call. Kernels change fields near the middle only, so that the jobs
+    of two threads share no cache line that is written to."""
+
+    values: Address
+    codes: Address
+    scale: Address
+    zero: Address  # 0 where there are no zero points
+    tensor_scale: float  # 1 where the format has none
+
+    # See formats.Layout.
+    length: int
+    inner: int
+    block: int
+    blocks: int
+    period: int
+    group_size: int
+
+    # At element i a sweep prefetches element `lead + ahead + i * pace / FULL_PACE`.
+    lead: int
+    ahead: int
+    pace: int
+
+    constant: float  # of the stage that is running
+    sums: Address  # for cpu.measuring
+
+    # Scratch arrays, with an entry for each group from `first_group` on.
+    first_group: int
+    high: Elements[uint32]  # the group's range, as `sweeps.extremes` finds it
+    low: Elements[uint32]
+    trial: Elements[float32]  # the scale that values are divided by
+    error: Elements[int64]  # the squared error at that scale
+    best: Elements[int64]  # the error that a trial has to beat
+    base: Elements[float32]  # the minmax scale, as it is stored
+    unit: Elements[float32]  # turns a difference into the units of `error`
+    ratio: Elements[float32]  # the best scale so far, over `base`
+
+
+def job_for(arrays: TensorArrays, layout: Layout) -> SweepJob:
+    values, codes, scale, zero_point, tensor_scale = arrays
+    return SweepJob(
+        values=values,
+        codes=codes,
+        scale=scale,
+        zero=zero_point,
+        tensor_scale=1 if tensor_scale is None else tensor_scale,
+        length=layout.length,
+        inner=layout.inner,
+        block=layout.block,
+        blocks=layout.blocks,
+        period=layout.period,
+        lead=_PREFETCH_BYTES // values.itemsize,
+        pace=FULL_PACE,
+    )
