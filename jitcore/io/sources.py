@@ -11,7 +11,7 @@ from typing import Protocol, Self
 import numpy as np
 import numpy.typing as npt
 
-from jitcore.cpu.threads import get_num_threads, run_parallel
+from jitcore.cpu import run_tasks
 from jitcore.errors import InvalidModel, InvalidType, InvalidValue
 from jitcore.io.sniff import HEAD_BYTES
 
@@ -148,7 +148,7 @@ def read_range(descriptor: int, offset: int, size: int) -> Bytes:
     data = np.empty(size, np.uint8)
     ends = [size]
 
-    def read_piece(seat: int, piece: int) -> None:
+    def read_piece(piece: int) -> None:
         done, stop = piece * _PIECE_BYTES, min((piece + 1) * _PIECE_BYTES, size)
         while done < stop and (count := _read_at(descriptor, data.data[done:stop], offset + done)):
             done += count
@@ -156,9 +156,9 @@ def read_range(descriptor: int, offset: int, size: int) -> Bytes:
             ends.append(done)
 
     if size <= _PIECE_BYTES:
-        read_piece(0, 0)
+        read_piece(0)
     else:
-        run_parallel(read_piece, -(-size // _PIECE_BYTES), get_num_threads())
+        run_tasks(read_piece, -(-size // _PIECE_BYTES))
     return data[: min(ends)]
 
 

@@ -277,3 +277,10 @@ def test_a_file_overwritten_while_in_use_is_an_error(tmp_path):
 def test_reading_works_without_positional_reads(tmp_path, monkeypatch):
     monkeypatch.delattr(os, "preadv")
     assert to_proto(read_model(save(linear(), tmp_path / "m.onnx"))) == linear()
+
+
+def test_a_weight_that_several_threads_read_comes_back_whole(tmp_path):
+    array = np.arange(5 << 20, dtype=np.float32)
+    stored = [onnx.numpy_helper.from_array(array, "w")]
+    path = save(model_of([], [info("x")], [info("x")], initializer=stored), tmp_path / "m.onnx")
+    np.testing.assert_array_equal(read_model(path).graph.initializers["w"].const_value, array)
