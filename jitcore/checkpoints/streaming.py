@@ -19,9 +19,8 @@ from jitcore.checkpoints.planning import TensorPlan
 from jitcore.compress.checks import check_error, check_range
 from jitcore.compress.rounding import restore, round_tensor
 from jitcore.compress.scheme import Scheme, TensorReport
-from jitcore.cpu.launch import ELEMENTS_PER_THREAD
+from jitcore.cpu import ELEMENTS_PER_THREAD, run_tasks
 from jitcore.cpu.measuring import extremes, sums_of_squares
-from jitcore.cpu.threads import get_num_threads, run_parallel
 from jitcore.errors import InvalidValue
 from jitcore.findings.weights import Unfit
 from jitcore.formats import Array
@@ -87,12 +86,12 @@ class _ShardWriter:
 
 
 def _copy(source: SafetensorsFile, plan: TensorPlan, writer: _ShardWriter, place: int) -> None:
-    def copy_piece(seat: int, piece: int) -> None:
+    def copy_piece(piece: int) -> None:
         start = piece * _PIECE_BYTES
         data = source.read_bytes(plan.key, start, min(_PIECE_BYTES, plan.spec.nbytes - start))
         writer.write(place + start, data.data)
 
-    run_parallel(copy_piece, -(-plan.spec.nbytes // _PIECE_BYTES), get_num_threads())
+    run_tasks(copy_piece, -(-plan.spec.nbytes // _PIECE_BYTES))
 
 
 def _write_tensor(
@@ -114,7 +113,7 @@ def _write_tensor(
     loaded_as = layout.loaded_as(dtype)
     sums = np.full((-(-size // step), 2), np.nan)
 
-    def compress_piece(seat: int, piece: int) -> None:
+    def compress_piece(piece: int) -> None:
         start = piece * step
         rows = _read(source, plan, start, min(step, size - start)).reshape(piece_shape)
         try:
@@ -129,7 +128,7 @@ def _write_tensor(
             offset = total - array.nbytes if is_last else piece * array.nbytes
             writer.write(places[role] + offset, bytes_of(array))
 
-    run_parallel(compress_piece, len(sums), get_num_threads())
+    run_tasks(compress_piece, len(sums))
     for role, final in plan.parts.arrays.items():
         if isinstance(final, np.ndarray):
             writer.write(places[role], bytes_of(final))

@@ -17,7 +17,6 @@ from jitcore.samples import Feed
 @contextmanager
 def loaded(editor: Editor) -> Iterator[Session]:
     """A session of the editor's model, from the editor's runtime. Raises RunError."""
-    assert editor.runtime is not None
     if shortage := memory_shortage(editor.model):
         raise NotEnoughMemory(f"not enough memory: {shortage}")
     with (

@@ -19,11 +19,10 @@ from jitcore.compress import gptq
 from jitcore.compress.gptq import Moments
 from jitcore.compress.scheme import Scheme
 from jitcore.config.weights import has_weighted_search
-from jitcore.cpu.launch import Buffers
-from jitcore.cpu.measuring import rounding_sums, sums_of_squares
-from jitcore.formats import FORMATS, Array, layout_of, pack
+from jitcore.cpu.measuring import sums_of_squares
+from jitcore.formats import Array, pack
 from jitcore.formats.scaling import widen
-from jitcore.quant import QuantizedTensor, dequantize, quantize
+from jitcore.quant import QuantizedTensor, dequantize, quantize, rounding_sums
 
 Stored = QuantizedTensor | Array
 """A rounded tensor. float16 and bfloat16 have no scales, so they are plain arrays."""
@@ -144,11 +143,7 @@ def rounding_error(values: Array, stored: Stored) -> float:
     """
     assert values.shape == stored.shape
     if isinstance(stored, QuantizedTensor):
-        overall = None if stored.tensor_scale is None else np.array(stored.tensor_scale)
-        values = np.ascontiguousarray(values)
-        buffers = Buffers(values, stored.data, stored.scale, stored.zero_point, overall)
-        layout = layout_of(stored.shape, stored.axis, stored.block_size)
-        signal, noise = rounding_sums(buffers, FORMATS[stored.format], layout)
+        signal, noise = rounding_sums(values, stored)
     else:
         signal, noise = sums_of_squares(values, stored)
     return math.sqrt(noise / signal) if signal else 1.0

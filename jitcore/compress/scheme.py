@@ -145,9 +145,3 @@ def refuse_graph_overrides(config: Config) -> None:
                 f"The override of {name!r} sets {setting}, which only an ONNX graph can carry out. "
                 "Leave that out, or export the model to ONNX."
             )
-
-
-def rounding_error(values: Any, rounded: Any) -> float:
-    from jitcore.compress import rounding
-
-    return rounding.rounding_error(values, rounded)

@@ -18,10 +18,3 @@ __all__ = [
     "needs_samples",
     "read_settings",
 ]
-
-
-from types import SimpleNamespace  # noqa: E402
-
-from jitcore.formats import ALL_FORMATS  # noqa: E402
-
-WEIGHT_FORMATS = {n: SimpleNamespace(opset=r.cast_opset) for n, r in ALL_FORMATS.items()}

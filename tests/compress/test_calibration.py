@@ -1,19 +1,16 @@
 import dataclasses
 
 import numpy as np
-import onnx_ir as ir
 
 from jitcore import Config
 from jitcore.compress.calibration import calibrate
 from jitcore.compress.planning import fit_plans
-from jitcore.config import TARGETS
-from jitcore.graph.editor import Editor
-from jitcore.runtime import Runtime
+from tests.graphs import editor_of
 from tests.search.models import perceptron, samples
 
 
 def test_statistics_gathered_layer_by_layer_are_the_same(tmp_path):
-    editor = Editor(ir.from_proto(perceptron()), TARGETS["cpu"], Runtime())
+    editor = editor_of(perceptron())
     plans = fit_plans(editor, Config(weights="int4"))
     given = editor, list(plans.values()), [samples(16)]
     (tmp_path / "parts").mkdir()
