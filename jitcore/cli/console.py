@@ -107,14 +107,14 @@ def _show(console: Console, lines: Sequence[Text]) -> None:
 
 
 def _write(stream: IO[str] | None, text: str) -> None:
-    """A reader that has left, as `head` does, is no failure of the command."""
+    """A closed pipe, as after `| head`, is no failure of the command."""
     if stream is None:
         return
     try:
         stream.write(text)
         stream.flush()
     except OSError as error:
-        with suppress(OSError):  # or Python would try again on its way out
+        with suppress(OSError):  # or Python would flush the stream again at exit
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
         if stream is sys.stdout and not isinstance(error, BrokenPipeError):
             _complain("Error:", f"Cannot write to standard output: {error.strerror}.")

@@ -34,5 +34,5 @@ def json_switch(panel: str | None = None) -> Any:
 
 def examples(commands: dict[str, str]) -> str:
     """The end of a command's help: for each purpose, the arguments that serve it."""
-    pairs = (f"[dim]# {why}[/]\njitcore {escape(line)}" for why, line in commands.items())
+    pairs = (f"[dim]{why}:[/]\n  jitcore {escape(line)}" for why, line in commands.items())
     return "\n\n".join(["[bold]Examples[/]", *pairs])

@@ -46,7 +46,8 @@ def progress_bar(
     def draw(stage: str, done: int, total: int) -> None:
         description, counted = shortened(stage, _LONGEST_STAGE), total > 1
         is_new = description != task.description
-        # Rich cannot take a total back, and stops the clock for good at a complete task.
+        # `update` cannot reset a total to None, and stops the clock once a task is complete.
+        # So the total is set here, and a little above the last step.
         task.total = max(total, done) + 1e-6 if counted else None
         steps = f"{done:,}/{total:,}" if counted else ""
         bar.update(task.id, description=description, completed=done, steps=steps, refresh=is_new)
@@ -56,16 +57,16 @@ def progress_bar(
         current = stage, done, total
         draw(*current)
 
-    def interlude(what: str | None) -> None:
+    def show_activity(what: str | None) -> None:
         draw(*(current if what is None else (what, 0, 0)))
 
     draw(*current)
-    activity.watchers.append(interlude)
+    activity.watchers.append(show_activity)
     try:
         with bar:
             yield progress
     except KeyboardInterrupt:
-        console.show_cursor()  # it may have come while rich was starting or stopping
+        console.show_cursor()  # Ctrl-C may have come while rich was starting or stopping
         raise
     finally:
-        activity.watchers.remove(interlude)
+        activity.watchers.remove(show_activity)

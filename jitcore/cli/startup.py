@@ -1,4 +1,4 @@
-"""Savings that only a command may make, since it owns its process."""
+"""A quicker start. It changes the state of the whole process, so only the command may do it."""
 
 import atexit
 import gc
@@ -12,7 +12,7 @@ _TABLED_FUNCTIONS = frozenset({"Max", "Min", "Mod", "floor", "sqrt"})
 
 
 class _DeferredSympy(types.ModuleType):
-    """SymPy, imported when it is used: for arithmetic on dimensions, which jitcore does itself."""
+    """Imports SymPy on first use. onnx_ir needs it only for arithmetic that jitcore does itself."""
 
     def __getattr__(self, name: str) -> Any:
         if name in _TABLED_FUNCTIONS:
@@ -29,13 +29,13 @@ class _DeferredSympy(types.ModuleType):
 
 
 def import_optimizer() -> None:
-    """Import the optimizer without SymPy, and without searching modules for garbage."""
+    """Import the optimizer without SymPy, and with the garbage collector paused."""
     if "onnx_ir" in sys.modules or not gc.isenabled():
         return  # the command runs inside another program
     deferred = _DeferredSympy("sympy")
     gc.disable()
     try:
-        importlib.import_module("onnx")  # first, so that onnx_ir alone meets the stand-in
+        importlib.import_module("onnx")  # first, so that only onnx_ir gets the deferred SymPy
         sys.modules.setdefault(deferred.__name__, deferred)
         importlib.import_module("onnx_ir")
         deferred.withdraw()
@@ -44,5 +44,5 @@ def import_optimizer() -> None:
         deferred.withdraw()
         gc.freeze()
         gc.enable()
-    # Otherwise Python takes the graphs apart, node by node, on its way out.
+    # Otherwise the collector frees every node of every graph at exit, which is slow.
     atexit.register(gc.freeze)

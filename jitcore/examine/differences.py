@@ -1,6 +1,7 @@
 """What comparing two models finds: a difference for each output or tensor."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -77,13 +78,13 @@ class DifferenceSum:
         self._problem = self._problem or problem
 
     def result(self) -> Difference:
-        names = self._name, self._name_in_b
+        found = Difference(self._name, self._name_in_b, problem=self._problem)
         if self._non_finite:  # figures of the finite elements alone would understate the error
-            return Difference(*names, problem=Unmeasured.NON_FINITE(count=self._non_finite))
+            return replace(found, problem=Unmeasured.NON_FINITE(count=self._non_finite))
         if not self._errors.compared:
-            return Difference(*names, problem=self._problem or Unmeasured.EMPTY())
-        scores = {metric: self._scores.value(metric) for metric in self._metrics}
-        return Difference(*names, **self._errors.to_dict(), **scores, problem=self._problem)
+            return replace(found, problem=self._problem or Unmeasured.EMPTY())
+        scores: dict[str, Any] = {metric: self._scores.value(metric) for metric in self._metrics}
+        return replace(found, **(scores | self._errors.to_dict()))
 
 
 def _alike(a: Output, b: Output) -> bool:

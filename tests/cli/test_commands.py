@@ -43,7 +43,7 @@ def test_the_examples_in_help_run(name):
     onnx.save(layers(), "small.onnx")
     np.savez("samples.npz", x=rand(16, 64))
     llama(Path("checkpoint"))
-    examples = re.findall(r"^ jitcore (.*)", help_of(name), re.MULTILINE)
+    examples = re.findall(r"^   jitcore (.*)", help_of(name), re.MULTILINE)
     assert len(examples) >= 2
     for line in examples:
         assert jitcore(line).exit_code == 0, line

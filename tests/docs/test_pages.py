@@ -6,6 +6,8 @@ from jitcore.config import TARGETS
 from jitcore.formats import ALL_FORMATS
 from tests.docs.pages import PAGES, ROOT, anchors, blocks, links
 
+MEASURED = ("docs/benchmarks.md", "docs/gpu.md")
+
 
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_to_a_file_and_a_heading(page):
@@ -48,5 +50,5 @@ def test_the_readme_s_figures_are_those_of_the_benchmarks():
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
     section = readme.partition("## Figures")[2].partition("\n## ")[0]
     results = " ".join(line.split("|")[2] for line in section.splitlines() if line.startswith("|"))
-    measured = numbers((ROOT / "docs/benchmarks.md").read_text(encoding="utf-8"))
+    measured = numbers(" ".join((ROOT / page).read_text("utf-8") for page in MEASURED))
     assert set() < numbers(results) <= measured

@@ -11,7 +11,7 @@ _LOG_BEYOND = 50  # the ratio of values that a linear axis no longer tells apart
 
 
 @dataclass(frozen=True)
-class Axis:
+class PlotAxis:
     """An axis, which runs from its first tick to its last."""
 
     ticks: Sequence[float]
@@ -26,7 +26,7 @@ class Axis:
         return 100 * (value - low) / (high - low)
 
 
-def linear_axis(values: Iterable[float], label: Callable[[float], str], *, zero: bool) -> Axis:
+def linear_axis(values: Iterable[float], label: Callable[[float], str], *, zero: bool) -> PlotAxis:
     values = list(values)
     low, high = min([*values, 0] if zero else values), max(values)
     span = max(high - low, abs(high) / 200) or 1
@@ -34,10 +34,10 @@ def linear_axis(values: Iterable[float], label: Callable[[float], str], *, zero:
     step = next(unit * each for each in (1, 2, 5, 10) if unit * each * (_TICKS + 1) >= span)
     first = math.floor(low / step)
     last = max(math.ceil(high / step), first + 1)
-    return Axis([step * count for count in range(first, last + 1)], label)
+    return PlotAxis([step * count for count in range(first, last + 1)], label)
 
 
-def fitting_axis(values: Iterable[float], label: Callable[[float], str]) -> Axis:
+def fitting_axis(values: Iterable[float], label: Callable[[float], str]) -> PlotAxis:
     """Logarithmic where the values call for it. Zero then lies on its lower edge."""
     values = list(values)
     positive = [value for value in values if value > 0]
@@ -48,7 +48,7 @@ def fitting_axis(values: Iterable[float], label: Callable[[float], str]) -> Axis
     high = min(math.ceil(math.log10(max(positive))), 300)
     step = math.ceil((high - low) / (_TICKS + 1))
     ticks = [10.0**power for power in range(high, low - step, -step) if power > -320][::-1]
-    return Axis(ticks, lambda v: label(0 if has_zero and v == ticks[0] else v), log=True)
+    return PlotAxis(ticks, lambda v: label(0 if has_zero and v == ticks[0] else v), log=True)
 
 
 def bytes_label(tick: float) -> str:
@@ -86,7 +86,9 @@ def before_and_after(largest: float, before: float, after: float) -> Html:
     return bars(largest, ("before", before), ("after", after))
 
 
-def plot(title: str, y: Axis, x: Axis | None, caption: str, height: int, *marks: Child) -> Html:
+def plot(
+    title: str, y: PlotAxis, x: PlotAxis | None, caption: str, height: int, *marks: Child
+) -> Html:
     grid = []
     for tick in y.ticks:
         level = down(y, tick)
@@ -108,7 +110,7 @@ def plot(title: str, y: Axis, x: Axis | None, caption: str, height: int, *marks:
     )
 
 
-def column_chart(y: Axis, *series: tuple[str, Sequence[float]]) -> Html:
+def column_chart(y: PlotAxis, *series: tuple[str, Sequence[float]]) -> Html:
     """A column for each value, each series as one path, which stays light with thousands."""
     count = len(series[0][1])
     width = 0.8 if count <= 200 else 1
@@ -127,11 +129,11 @@ def column_chart(y: Axis, *series: tuple[str, Sequence[float]]) -> Html:
     return tag("svg", "", paths, viewBox=f"0 0 {count} 100", preserveAspectRatio="none")
 
 
-def across(x: Axis, value: float) -> str:
+def across(x: PlotAxis, value: float) -> str:
     return f"{x.percent(value):.2f}%"
 
 
-def down(y: Axis, value: float) -> str:
+def down(y: PlotAxis, value: float) -> str:
     return f"{100 - y.percent(value):.2f}%"
 
 

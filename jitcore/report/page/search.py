@@ -46,7 +46,7 @@ def budget_search(report: Measurements) -> Html | None:
     if error is not None:
         left, top = across(x, report.bytes_after), down(y, error)
         text = f"chosen: {human_bytes(report.bytes_after)}"
-        # Larger models err less, so below and to the left of a point there is room.
+        # The label goes below left, which is empty: no plan is both smaller and more exact.
         css, shift = ("mark end", -12) if x.percent(report.bytes_after) > 40 else ("mark", -10)
         drop = 26 if y.percent(error) > 12 else -16
         marks.append(tag("circle", "chosen", tag("title", "", text), cx=left, cy=top, r=9))
