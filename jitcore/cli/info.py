@@ -23,10 +23,11 @@ def passes(as_json: Annotated[bool, json_switch()] = False) -> None:
 
 def info(as_json: Annotated[bool, json_switch()] = False) -> None:
     """Show versions, CPU, threads and GPU."""
-    from jitcore.examine.installation import installation
+    from jitcore.examine.installation import installation_dict, installation_lines
+    from jitcore.runtime import Runtime
 
     with errors_as_exit_codes():
         if as_json:
-            show_json(installation().to_dict())
+            show_json(installation_dict(Runtime()))
         else:
-            show_lines(installation().lines())
+            show_lines(installation_lines(Runtime()))

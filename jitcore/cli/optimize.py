@@ -1,8 +1,11 @@
 """`jitcore optimize`."""
 
 from contextlib import nullcontext
+from dataclasses import fields
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
+
+import typer
 
 import jitcore
 from jitcore.cli.console import (
@@ -34,6 +37,7 @@ _SAMPLES, _CHECKS = "Samples and error budget", "Checks and reports"
 
 
 def optimize(
+    context: typer.Context,
     model: Annotated[str, argument("MODEL", MODEL_HELP)],
     output: Annotated[str, option(_FILES, "OUT", "Where to write the result.", "-o", "--output")],
     preset: Annotated[
@@ -119,24 +123,11 @@ def optimize(
     from jitcore.report.files import check_destinations, save_report
 
     with errors_as_exit_codes():
-        flags = {
-            "level": level,
-            "skip": skip,
-            "opset": opset,
-            "input_shapes": dict(map(_parse_shape, input_shape)) if input_shape else None,
-            "weights": weights,
-            "granularity": granularity,
-            "block_size": block_size,
-            "integer_matmul": integer_matmul,
-            "exclude": exclude,
-            "max_error": max_error,
-            "metric": metric,
-            "activations": activations,
-        }
         settings = layered(
             {} if preset is None else {"preset": preset},
             read_settings(config) if config else {},
-            {name: value for name, value in flags.items() if value is not None},
+            _settings_among(context.params),
+            {"input_shapes": dict(map(_parse_shape, input_shape))} if input_shape else {},
         )
         reports = [as_path(path) for path in report or []]
         check_destinations(Path(output), reports, Path(model), [data, config])
@@ -174,6 +165,12 @@ def _show_report(report: "jitcore.Report", written: list[Path], *, quiet: bool, 
         show_table(table)
     if (json or quiet) and not report.verification.verified:
         warn(verdict(report.verification))
+
+
+def _settings_among(flags: dict[str, Any]) -> dict[str, Any]:
+    """A flag with the name of a setting sets it, if it was given."""
+    given = {item.name: flags.get(item.name) for item in fields(Config)}
+    return {name: value for name, value in given.items() if value not in (None, ())}
 
 
 def _parse_shape(text: str) -> tuple[str, str]:

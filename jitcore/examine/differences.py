@@ -83,8 +83,9 @@ class DifferenceSum:
             return replace(found, problem=Unmeasured.NON_FINITE(count=self._non_finite))
         if not self._errors.compared:
             return replace(found, problem=self._problem or Unmeasured.EMPTY())
-        scores: dict[str, Any] = {metric: self._scores.value(metric) for metric in self._metrics}
-        return replace(found, **(scores | self._errors.to_dict()))
+        scores = {metric: self._scores.value(metric) for metric in self._metrics}
+        figures: dict[str, Any] = self._errors.to_dict() | scores
+        return replace(found, **figures)
 
 
 def _alike(a: Output, b: Output) -> bool:

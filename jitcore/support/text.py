@@ -28,11 +28,12 @@ def bracketed(dims: Iterable[object]) -> str:
     return f"[{','.join(map(str, dims))}]"
 
 
-def human_bytes(count: int) -> str:
-    for unit, size, digits in (("GB", 1e9, 2), ("MB", 1e6, 1), ("kB", 1e3, 1)):
+def human_bytes(count: float, spec: str | None = None) -> str:
+    """`spec` is a format for the number, in place of the usual one or two decimals."""
+    for unit, size, usual in (("GB", 1e9, ".2f"), ("MB", 1e6, ".1f"), ("kB", 1e3, ".1f")):
         if abs(count) >= size:
-            return f"{count / size:.{digits}f} {unit}"
-    return f"{count} B"
+            return f"{count / size:{spec or usual}} {unit}"
+    return f"{count:{spec or ''}} B"
 
 
 def shortened(text: str, width: int) -> str:

@@ -74,6 +74,31 @@ def test_flags_in_any_spelling():
     assert (config["level"], config["input_shapes"]) == (1, {"x": [2, 8, 6, 6]})
 
 
+def test_every_flag_reaches_its_setting_and_the_others_leave_the_file_s_alone():
+    np.savez("samples.npz", x=rand(4, 8, 6, 6))
+    Path("c.json").write_text('{"exclude": ["a"], "skip": ["operator_fusion"], "level": 1}')
+
+    def settings(flags):
+        line = f"optimize in.onnx -o o.onnx --config c.json --data samples.npz --json {flags}"
+        return json.loads(jitcore(line).stdout)["config"].items()
+
+    assert all(item in settings("") for item in json.loads(Path("c.json").read_text()).items())
+    expected = {
+        "skip": ["constant_folding"],
+        "opset": 21,
+        "weights": "int4",
+        "granularity": "block",
+        "block_size": 16,
+        "exclude": ["b"],
+        "activations": "dynamic",
+        "max_error": 0.5,
+        "metric": "top1",
+    }
+    flags = (f"--{key} {v[0] if isinstance(v, list) else v}" for key, v in expected.items())
+    found = settings(f"{' '.join(flags)} --float-matmul")
+    assert all(item in found for item in {**expected, "integer_matmul": False}.items())
+
+
 def test_the_output_may_be_the_input():
     assert jitcore("optimize in.onnx -o in.onnx --input-shape x=1x8x6x6").exit_code == 0
     assert onnx.load("in.onnx").graph.input[0].type.tensor_type.shape.dim[0].dim_value == 1

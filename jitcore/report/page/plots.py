@@ -3,8 +3,12 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from jitcore.report.page.markup import Child, Html, tag
+from jitcore.support.text import human_bytes
+
+bytes_label = partial(human_bytes, spec=".5g")  # enough digits to tell close ticks apart
 
 _TICKS = 4
 _LOG_BEYOND = 50  # the ratio of values that a linear axis no longer tells apart
@@ -49,13 +53,6 @@ def fitting_axis(values: Iterable[float], label: Callable[[float], str]) -> Plot
     step = math.ceil((high - low) / (_TICKS + 1))
     ticks = [10.0**power for power in range(high, low - step, -step) if power > -320][::-1]
     return PlotAxis(ticks, lambda v: label(0 if has_zero and v == ticks[0] else v), log=True)
-
-
-def bytes_label(tick: float) -> str:
-    """With as many digits as tell close ticks apart."""
-    units = (("GB", 1e9), ("MB", 1e6), ("kB", 1e3))
-    unit, size = next(((unit, size) for unit, size in units if tick >= size), ("B", 1))
-    return f"{tick / size:.5g} {unit}"
 
 
 def legend(*entries: tuple[str, str]) -> Html:
