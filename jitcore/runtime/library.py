@@ -6,9 +6,6 @@ from typing import Any
 from jitcore.errors import JitcoreError
 from jitcore.findings.verification import Remedy
 
-INSTALL_REMEDY = Remedy.INSTALL_RUNTIME()
-OUT_OF_MEMORY = "not enough memory"  # the whole message of such a RunError
-
 _LONGEST_CAUSE = 400
 _STATUS_PREFIX = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:")
 # A place in onnxruntime's C++ source, then the signature of the function there.

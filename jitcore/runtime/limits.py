@@ -14,7 +14,7 @@ _BYTES_PER_SECOND = 5e6  # a larger model gets longer
 
 @dataclass(frozen=True)
 class Limits:
-    """What one session may take, where that is not the usual."""
+    """Bounds on the usual time limit, and a cap on a worker's memory."""
 
     fewest_seconds: float = 0
     most_seconds: float = math.inf

@@ -1,10 +1,11 @@
-"""A model in onnxruntime, in this very process, which shares its fate."""
+"""A model in onnxruntime, in the calling process, which a crash there would end."""
 
 import ctypes
 import os
 import re
 import time
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -21,28 +22,31 @@ _NUMPY_TYPES = frozenset(
 )
 
 
-class LocalSession:
-    """A `Session` without a worker. For work that can neither crash nor take long."""
+@dataclass(frozen=True)
+class SessionSpec:
+    """What to load, and how. It is sent to the worker; `Runtime.session` explains the fields."""
 
-    def __init__(
-        self,
-        model: bytes | Path,
-        *,
-        provider: str = "CPUExecutionProvider",
-        optimize: bool = True,
-        threads: int | None = None,
-        weights: Mapping[str, np.ndarray] | None = None,
-    ) -> None:
+    model: bytes | Path
+    provider: str
+    threads: int | None
+    optimize: bool
+    weights: dict[str, np.ndarray]
+
+
+class LoadedModel:
+    """Its methods raise RunError."""
+
+    def __init__(self, spec: SessionSpec) -> None:
+        model, provider = spec.model, spec.provider
         ort = onnxruntime()
         if provider not in (available := ort.get_available_providers()):
             raise RunError(f"onnxruntime has no {provider}; it has {', '.join(available)}")
         options = ort.SessionOptions()
         options.log_severity_level = _FATAL_ONLY
-        options.intra_op_num_threads = threads or _default_threads()
-        # Workers spin within a run, as usual, but not after it, where they would slow whatever
-        # comes next: another session, for one.
+        options.intra_op_num_threads = spec.threads or _default_threads()
+        # onnxruntime's threads would spin on after a run, and slow the next session down.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        if not optimize:
+        if not spec.optimize:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         # Otherwise a name that ends in .ort would decide how the file is read.
         options.add_session_config_entry("session.load_model_format", "ONNX")
@@ -51,7 +55,7 @@ class LocalSession:
             # onnxruntime borrows their memory for as long as the session lives.
             self._weights = {
                 name: ort.OrtValue.ortvalue_from_numpy(np.require(array, requirements="C"))
-                for name, array in (weights or {}).items()
+                for name, array in spec.weights.items()
             }
             for name, value in self._weights.items():
                 options.add_initializer(name, value)
@@ -68,12 +72,8 @@ class LocalSession:
         self._names = [output.name for output in outputs]
         self._as_bytes = [output.name for output in outputs if _crosses_as_bytes(output.type)]
 
-    def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
-        """Return every output by name: an array, a list, a dict, or None for an empty optional."""
-        return self.timed_run(feed)[0]
-
-    def timed_run(self, feed: Mapping[str, Any]) -> tuple[dict[str, Any], float]:
-        """Return the outputs, and the seconds that they took."""
+    def run(self, feed: Mapping[str, Any]) -> tuple[dict[str, Any], float]:
+        """Return the outputs by name, and the seconds that they took."""
         try:
             given = {name: _to_runtime(value) for name, value in feed.items()}
             start = time.perf_counter()
@@ -131,7 +131,7 @@ def _to_runtime(value: Any) -> Any:
     if not isinstance(value, np.ndarray):
         return value
     if value.dtype.type.__module__ != "ml_dtypes":
-        # onnxruntime reads the bytes as they lie, whatever their order.
+        # onnxruntime ignores an array's byte order.
         return value if value.dtype.isnative else value.astype(value.dtype.newbyteorder("="))
     from onnx import numpy_helper
 

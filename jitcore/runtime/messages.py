@@ -1,7 +1,6 @@
 """Python values through a pipe between jitcore and its own worker.
 
-A message is a pickle, followed by the memory of its arrays, which is written from where it lies and
-read into where it stays.
+A message is a pickle followed by the raw memory of its arrays, so that neither side copies them.
 """
 
 import pickle
@@ -11,7 +10,7 @@ from typing import IO, Any, cast
 import numpy as np
 
 GREETING = b"jitcore's worker is ready\n"
-"""Whatever a worker prints before this line comes from Python's start, and is no message."""
+"""A worker's first line. Anything before it was printed while Python started, and is skipped."""
 
 _COUNT = struct.Struct("Q")
 

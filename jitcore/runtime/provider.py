@@ -1,15 +1,15 @@
-"""`Runtime`: how models are run, and what the installed onnxruntime can run that way."""
+"""`Runtime`: the installed onnxruntime, and how it is to run models."""
 
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from jitcore.runtime.library import RunError, onnxruntime
 from jitcore.runtime.limits import Limits
+from jitcore.runtime.local import SessionSpec
 from jitcore.runtime.session import Session
 
 _CPU = "CPUExecutionProvider"
@@ -42,15 +42,9 @@ class Runtime:
         main graph by arrays of the same shape and type. `in_process` does without a worker, and so
         without `limits`: it is for work that can neither crash nor take long.
         """
-        return Session(
-            model,
-            provider=self.provider,
-            threads=self.threads,
-            optimize=optimize,
-            weights=weights,
-            limits=limits,
-            in_process=in_process,
-        )
+        source = model if isinstance(model, bytes) else Path(model).absolute()
+        spec = SessionSpec(source, self.provider, self.threads, optimize, dict(weights or {}))
+        return Session(spec, limits, in_process)
 
     @property
     def device(self) -> str:
@@ -73,33 +67,6 @@ class Runtime:
     def max_opset(self) -> int | None:
         """The newest opset of the standard domain that loads; None without onnxruntime."""
         return None if self.version is None else _probe_max_opset()
-
-    def runs(self, op_type: str, opset: int) -> bool:
-        """Whether a standard operator runs here. Without onnxruntime the answer is yes."""
-        import onnx
-
-        if self.version is None:
-            return True
-        try:
-            schema: Any = onnx.defs.get_schema(op_type, opset)
-        except onnx.defs.SchemaError:
-            return False
-        since = schema.since_version
-        for first, last in _kernel_versions(self.provider).get(op_type, ()):
-            # An open-ended kernel serves only the version that it was written for.
-            if first == since or first < since <= last < 2**30:
-                return True
-        return bool(schema.has_function or schema.has_context_dependent_function)
-
-
-@functools.cache
-def _kernel_versions(provider: str) -> dict[str, list[tuple[int, int]]]:
-    """By operator, each kernel's range of opsets. What a provider lacks falls to the CPU."""
-    found: dict[str, list[tuple[int, int]]] = {}
-    for kernel in onnxruntime().capi._pybind_state.get_all_opkernel_def():
-        if kernel.provider in (provider, _CPU) and not kernel.domain:
-            found.setdefault(kernel.op_name, []).append(kernel.version_range)
-    return found
 
 
 @functools.cache

@@ -13,14 +13,14 @@ from typing import IO, Any
 
 from jitcore.runtime import messages
 from jitcore.runtime.library import as_run_error, onnxruntime
-from jitcore.runtime.local import LocalSession
+from jitcore.runtime.local import LoadedModel, SessionSpec
 
 NO_MEMORY_STATUS = 12
 _IDLE_SECONDS = 60
 
 
-def main(lifeline: int) -> None:
-    _be_expendable(lifeline)
+def main(parent_pipe: int) -> None:
+    _prepare_to_be_killed(parent_pipe)
     onnxruntime()
     incoming, outgoing = _private_pipes()
     requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -33,7 +33,8 @@ def main(lifeline: int) -> None:
     os._exit(0)
 
 
-def _be_expendable(lifeline: int) -> None:
+def _prepare_to_be_killed(parent_pipe: int) -> None:
+    """Leave no core dump, be the first to go when memory runs out, and end with the parent."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to act on
     if sys.platform != "win32":
         import resource
@@ -47,12 +48,12 @@ def _be_expendable(lifeline: int) -> None:
         # `_listen` needs the GIL to end the process, and onnxruntime may hold it for good. So the
         # kernel is to kill us when the parent's end of this pipe closes. PR_SET_PDEATHSIG would
         # do so as soon as the thread that started us ends.
-        if lifeline <= 2:  # the parent had closed a standard stream, and ours took its number
+        if parent_pipe <= 2:  # the parent had closed a standard stream, and ours took its number
             return
         with suppress(OSError):
-            fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
-            fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-            fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+            fcntl.fcntl(parent_pipe, fcntl.F_SETOWN, os.getpid())
+            fcntl.fcntl(parent_pipe, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(parent_pipe, fcntl.F_SETFL, os.O_ASYNC)
 
 
 def _private_pipes() -> tuple[IO[bytes], IO[bytes]]:
@@ -80,12 +81,12 @@ class _Server:
 
     def __init__(self) -> None:
         self.claimed = False
-        self._session: LocalSession | None = None
+        self._model: LoadedModel | None = None
         self._address_space: tuple[int, int] | None = None
 
     def serve(self, request: tuple[Any, ...], outgoing: IO[bytes]) -> None:
         name, *arguments = request
-        if name == "release":  # nobody waits for this
+        if name == "release":  # it has no reply
             self._release()
             return
         try:
@@ -100,7 +101,7 @@ class _Server:
             with suppress(OSError):
                 os.sched_setaffinity(0, cores)
 
-    def load(self, model: bytes | Path, options: dict[str, Any], memory: int | None) -> None:
+    def load(self, spec: SessionSpec, memory: int | None) -> None:
         if memory is not None and sys.platform == "linux":
             import resource
 
@@ -108,19 +109,19 @@ class _Server:
                 pages = int(Path("/proc/self/statm").read_text().split()[0])
                 self._address_space = _, hard = resource.getrlimit(resource.RLIMIT_AS)
                 resource.setrlimit(resource.RLIMIT_AS, (pages * mmap.PAGESIZE + memory, hard))
-        self._session = LocalSession(model, **options)
+        self._model = LoadedModel(spec)
 
     def run(self, feed: dict[str, Any]) -> tuple[dict[str, Any], float]:
-        assert self._session is not None
-        return self._session.timed_run(feed)
+        assert self._model is not None
+        return self._model.run(feed)
 
     def _release(self) -> None:
-        self.claimed, self._session = False, None
+        self.claimed, self._model = False, None
         if sys.platform == "linux":
             import resource
 
             if self._address_space is not None:
                 resource.setrlimit(resource.RLIMIT_AS, self._address_space)
                 self._address_space = None
-            with suppress(AttributeError):  # glibc alone has it, and alone needs it
+            with suppress(AttributeError):  # only glibc has it, and only glibc keeps freed memory
                 ctypes.CDLL(None).malloc_trim(0)

@@ -27,17 +27,18 @@ _MOST_IDLE = 2
 _PIPE_BYTES = 1 << 20
 _LONGEST_POLL_SECONDS = 1e6
 
-# The first folder holds this very jitcore. It goes last afterwards, so that it hides nothing.
+# The first folder holds the parent's jitcore. Once that is imported the folder goes last, so that
+# it shadows no other module.
 _PROGRAM = """\
 import sys
-lifeline, *sys.path[:] = sys.argv[1:]
+parent_pipe, *sys.path[:] = sys.argv[1:]
 import jitcore
 sys.path.append(sys.path.pop(0))
 from jitcore.runtime.serving import main
-main(int(lifeline))
+main(int(parent_pipe))
 """
 
-_living: set["Worker"] = set()
+_alive: set["Worker"] = set()
 _idle: list["Worker"] = []
 
 
@@ -53,8 +54,8 @@ class Worker:
             str(Path(__file__).parents[2]),
             *sorted(known, key=lambda folder: not Path(folder).is_absolute()),
         ]
-        theirs, ours = os.pipe()
-        self._lifeline = os.fdopen(ours, "wb", buffering=0)
+        theirs, ours = os.pipe()  # nothing is written to it; the worker ends when it closes
+        self._parent_pipe = os.fdopen(ours, "wb", buffering=0)
         try:
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _PROGRAM, str(theirs), *folders],
@@ -64,18 +65,18 @@ class Worker:
                 stderr=subprocess.STDOUT,
                 pass_fds=[theirs] if sys.platform == "linux" else [],
                 process_group=0,  # out of reach of the terminal's Ctrl-C and Ctrl-Z
-                # It reports on no model to onnxruntime's makers, and multiplies nothing in NumPy.
+                # No telemetry about the user's model, and no BLAS threads, which would go unused.
                 env={"ORT_DISABLE_TELEMETRY": "1", **os.environ, "OPENBLAS_NUM_THREADS": "1"},
             )
         except BaseException:
-            self._lifeline.close()
+            self._parent_pipe.close()
             raise
         finally:
             os.close(theirs)
         self._requests = cast(IO[bytes], self._process.stdin)
         self._replies = cast(IO[bytes], self._process.stdout)
-        self._greeted = False
-        _living.add(self)
+        self._started = False
+        _alive.add(self)
         if sys.platform == "linux":
             import fcntl
 
@@ -84,25 +85,25 @@ class Worker:
                     fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
 
     @property
-    def is_living(self) -> bool:
-        return self in _living
+    def is_alive(self) -> bool:
+        return self in _alive
 
     def claim(self) -> bool:
-        """Whether the worker answers. It then stays, however long it is left alone."""
+        """Reserve the worker, which turns its idle timeout off. False if it does not answer."""
         try:
             if self._process.poll() is not None:  # a write would raise SIGPIPE, which may be fatal
-                raise RunError("the worker has left")
-            while not self._greeted:
+                raise RunError("the worker has exited")
+            while not self._started:
                 if not (self._answers_in(_START_SECONDS) and (line := self._replies.readline())):
                     raise RunError("the worker did not start")
-                self._greeted = line == messages.GREETING
+                self._started = line == messages.GREETING
             cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
             self.ask(("claim", cores), _START_SECONDS)
         except BaseException as error:
             self.stop()
             if not isinstance(error, RunError):
                 raise
-        return self.is_living
+        return self.is_alive
 
     def ask(
         self, request: tuple[Any, ...], seconds: float, extended: Callable[[], float] | None = None
@@ -128,7 +129,7 @@ class Worker:
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(1)  # its pipes close just before its status is there
             self.stop()
-            raise _death(self._process.returncode) from None
+            raise _exit_error(self._process.returncode) from None
         except MemoryError as error:
             self.stop()
             raise NotEnoughMemory from error
@@ -150,7 +151,7 @@ class Worker:
 
     def release(self) -> None:
         """Have the model unloaded, without waiting for that."""
-        if not self.is_living:
+        if not self.is_alive:
             return
         with suppress(OSError):
             if len(_idle) < _MOST_IDLE:
@@ -168,13 +169,13 @@ class Worker:
         self._close_pipes()
 
     def disown(self) -> None:
-        """In the child of a fork, whose copies of the pipes would keep the worker alive."""
+        """Call this in a forked child, whose copies of the pipes would keep the worker alive."""
         self._process.returncode = 0
         self._close_pipes()
 
     def _close_pipes(self) -> None:
-        _living.discard(self)
-        for pipe in (self._requests, self._replies, self._lifeline):
+        _alive.discard(self)
+        for pipe in (self._requests, self._replies, self._parent_pipe):
             pipe.close()
 
 
@@ -211,7 +212,7 @@ def _take_idle() -> Worker | None:
 
 
 def _has_data_on_windows(pipe: IO[bytes], seconds: float) -> bool:
-    """Its pipes cannot be waited on, only looked into."""
+    """Windows cannot wait on a pipe with a timeout, so this polls."""
     if sys.platform == "win32":
         import _winapi
         import msvcrt
@@ -225,7 +226,7 @@ def _has_data_on_windows(pipe: IO[bytes], seconds: float) -> bool:
     return True
 
 
-def _death(status: int) -> RunError:
+def _exit_error(status: int) -> RunError:
     if status == NO_MEMORY_STATUS:
         return NotEnoughMemory()
     if sys.platform != "win32" and status == -signal.SIGKILL:
@@ -238,13 +239,13 @@ def _death(status: int) -> RunError:
 @atexit.register
 def _stop_all() -> None:
     stop_idle_workers()
-    for worker in list(_living):  # a thread may be reading from these pipes
+    for worker in list(_alive):  # a thread may be reading from these pipes
         worker.kill()
 
 
 def _disown_all() -> None:
     _idle.clear()
-    for worker in list(_living):
+    for worker in list(_alive):
         worker.disown()
 
 

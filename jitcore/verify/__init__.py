@@ -35,21 +35,3 @@ __all__ = [
     "timing_feed",
     "verify",
 ]
-
-
-# OLD FORMS
-from jitcore.runtime import Runtime
-from jitcore.samples import Samples, read_samples
-
-
-def _with_paths(new):  # type: ignore
-    def either(first, *files, **options):  # type: ignore
-        if isinstance(first, Runtime):
-            return new(first, *files, **options)
-        return new(Runtime(), *(Runnable(first, file) for file in files), **options)
-
-    return either
-
-
-verify, measure_latency = _with_paths(verify), _with_paths(measure_latency)  # type: ignore
-__all__ += ["Samples", "read_samples"]

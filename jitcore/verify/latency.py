@@ -99,15 +99,3 @@ def _take_turns(
             session.run(feed)
             own.append(session.seconds)
     return times
-
-
-# OLD FORMS
-def one_sample(session: Session, samples: Samples) -> Feed:
-    return samples.first if is_divisible(session, samples) else samples.whole[0]
-
-
-def _with_runtime(new: Any) -> Any:
-    return lambda *given: new(*given) if len(given) == 3 else new(Runtime(), *given)
-
-
-time_in_turns = _with_runtime(time_in_turns)

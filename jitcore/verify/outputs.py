@@ -115,13 +115,3 @@ def breakage(want: Output, got: Output, *, any_shape: bool) -> str | None:
     a, b = padded(want.values, got.values)
     count = np.count_nonzero(np.isfinite(a) & ~np.isfinite(b))
     return f"{count} of {b.size} elements turned NaN or infinite" if count else None
-
-
-# OLD FORMS
-Flat, flatten = Output, Output.of
-
-
-def __getattr__(name: str) -> Any:
-    if name != "Tally":
-        raise AttributeError(name)
-    return __import__("jitcore.verify").verify.ElementErrors

@@ -168,13 +168,3 @@ def _log_softmax(logits: np.ndarray) -> np.ndarray:
     shifted -= shifted.max(axis=1, keepdims=True)
     shifted -= np.log(np.exp(shifted).sum(axis=1, keepdims=True))
     return shifted
-
-
-# OLD FORMS
-class Scores:
-    def __init__(self, **_: object) -> None:
-        meter = __import__("jitcore.verify").verify.Meter("kl", "top1")
-        self.add, self._value = meter.add, meter.value
-
-    kl = property(lambda self: self._value("kl"))
-    top1 = property(lambda self: self._value("top1"))

@@ -1,3 +1,0 @@
-# ruff: noqa
-# mypy: ignore-errors
-from jitcore.graph.dataflow import DataFlow as Flow
