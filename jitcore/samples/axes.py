@@ -28,6 +28,9 @@ class AxisKind(enum.Enum):
     TOTAL = enum.auto()  # the cache's length plus the new tokens'
 
 
+_IMAGE_AXES = {"height": AxisKind.HEIGHT, "width": AxisKind.WIDTH, "chan": AxisKind.CHANNELS}
+
+
 @dataclass(frozen=True)
 class AxisSizes:
     """A size for each kind of axis."""
@@ -148,7 +151,7 @@ class DynamicAxes:
 
     def _length_dim(self) -> int | str:
         """Return the axis along which the main input's tokens or frames run."""
-        main = [u for u in self._inputs if u.role in (InputRole.INDEX, InputRole.PLAIN)]
+        main = [each for each in self._inputs if each.role in (InputRole.INDEX, InputRole.PLAIN)]
         main.sort(key=lambda traits: "encoder" in traits.spec.name)
         for dims in (self._dims[traits.spec.name] for traits in main):
             if len(dims) > 1:
@@ -157,16 +160,14 @@ class DynamicAxes:
         return 1
 
     def _kind(self, traits: InputTraits, dims: list[int | str], axis: int) -> AxisKind:
+        """Guess what an axis is from its name, its place and its input's role."""
         spec = traits.spec
         declared = spec.dims[axis] if spec.dims else None
         name = declared.lower() if isinstance(declared, str) else ""
         if names_batch(name):
             return AxisKind.BATCH
-        if (
-            self.has_cache
-            and traits.role is not InputRole.CACHE
-            and "encoder" not in spec.name + name
-        ):
+        beside_cache = self.has_cache and traits.role is not InputRole.CACHE
+        if beside_cache and "encoder" not in spec.name + name:
             last_of_mask = traits.role is InputRole.MASK and axis == len(dims) - 1
             if last_of_mask or "total" in name or ("past" in name and "+" in name):
                 return AxisKind.TOTAL
@@ -188,18 +189,14 @@ def _dims(traits: InputTraits, rank: int) -> list[int | str]:
 def _image_kind(
     traits: InputTraits, dims: list[int | str], axis: int, name: str
 ) -> AxisKind | None:
-    for word, kind in (
-        ("height", AxisKind.HEIGHT),
-        ("width", AxisKind.WIDTH),
-        ("chan", AxisKind.CHANNELS),
-    ):
+    for word, kind in _IMAGE_AXES.items():
         if word in name:
             return kind
     dtype = traits.spec.dtype
     pixels = dtype is not None and (is_float(dtype) or dtype.itemsize == 1)
     if len(dims) != 4 or not pixels or names_time(name) or traits.role is not InputRole.PLAIN:
         return None
-    if dims[3] in (1, 3, 4) or 3 in traits.axis_sizes:
+    if dims[3] in (1, 3, 4) or 3 in traits.axis_sizes:  # channels last
         return {1: AxisKind.HEIGHT, 2: AxisKind.WIDTH, 3: AxisKind.CHANNELS}.get(axis)
     return {1: AxisKind.CHANNELS, 2: AxisKind.HEIGHT, 3: AxisKind.WIDTH}.get(axis)
 

@@ -58,9 +58,8 @@ class Samples:
         if count >= self.count:
             return self
         batchings = _batchings(self.whole, model, self.fixed)
-        return self._range(
-            model, batchings, 0, next(cut for cut in _cuts(batchings) if cut >= count)
-        )
+        stop = next(cut for cut in _cuts(batchings) if cut >= count)
+        return self._range(model, batchings, 0, stop)
 
     def _range(
         self, model: ir.Model, batchings: list[Batching], start: int, stop: int

@@ -14,7 +14,7 @@ from jitcore.runtime import Fault, NotEnoughMemory, RunError, Runtime
 from jitcore.samples import Feed, Input, Samples, Shapes, feed_text, model_inputs
 from jitcore.support.text import counted
 from jitcore.verify.cases import Case, run_case
-from jitcore.verify.comparison import Comparison
+from jitcore.verify.comparison import CaseComparison
 from jitcore.verify.input_search import InputSearch
 from jitcore.verify.metrics import Metric
 from jitcore.verify.pair import ModelPair
@@ -85,7 +85,7 @@ class _Verifier:
 
     def on_generated_inputs(self) -> Verification:
         cases, notes = self._generate()
-        comparison = Comparison(self.pair, lossy=self.lossy, metric=self.metric)
+        comparison = CaseComparison(self.pair, lossy=self.lossy, metric=self.metric)
         comparison.add(cases)
         shapes = dict.fromkeys(feed_text(case.feed, limit=1) for case in cases[:_SHAPES_SHOWN])
         sets = counted(len(cases), "generated input set")
@@ -116,8 +116,8 @@ class _Verifier:
             search = InputSearch(session, self.pair.original.flow, self.inputs)
             return search.cases(stress=not self.lossy), search.notes
 
-    def _compare(self, feeds: Sequence[Feed], counts: Sequence[int | None]) -> Comparison:
-        comparison = Comparison(self.pair, lossy=self.lossy, metric=self.metric)
+    def _compare(self, feeds: Sequence[Feed], counts: Sequence[int | None]) -> CaseComparison:
+        comparison = CaseComparison(self.pair, lossy=self.lossy, metric=self.metric)
         pending = deque(
             (f"batch {i} of the samples" if len(feeds) > 1 else "the samples", feed, count)
             for i, (feed, count) in enumerate(zip(feeds, counts, strict=True), 1)

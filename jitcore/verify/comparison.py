@@ -17,7 +17,7 @@ from jitcore.verify.record import Verification
 _MEANINGLESS_ERROR = 0.3
 
 
-class Comparison:
+class CaseComparison:
     """Takes the cases in rounds, and keeps only sums between them."""
 
     def __init__(self, pair: ModelPair, *, lossy: bool, metric: Metric) -> None:

@@ -29,7 +29,7 @@ class Latency:
     description: str
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        return {**asdict(self), "description": str(self.description)}
 
 
 def measure_latency(

@@ -54,5 +54,6 @@ class Verification:
         return full
 
     def to_dict(self) -> dict[str, Any]:
-        """Return the fields as JSON holds them."""
-        return {**asdict(self), "notes": list(self.notes)}
+        """Return the fields as JSON holds them, with findings as plain strings."""
+        fields = {key: str(v) if isinstance(v, str) else v for key, v in asdict(self).items()}
+        return {**fields, "notes": list(map(str, self.notes))}

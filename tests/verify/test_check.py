@@ -33,6 +33,10 @@ def test_the_record_is_plain_data():
     assert record.brief_description == "4 generated input sets"
     for each in (record, Verification.skipped("why", "how")):
         assert json.loads(json.dumps(each.to_dict(), allow_nan=False)) == each.to_dict()
+    noisy = check(unary(NOISY)).to_dict()
+    assert {type(text) for text in (noisy["description"], noisy["reason"], *noisy["notes"])} == {
+        str
+    }
 
 
 def counting_runtime():
