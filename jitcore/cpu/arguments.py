@@ -8,7 +8,17 @@ import ctypes
 import inspect
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any, Generic, TypeAlias, TypeVar, get_args, get_origin
+from typing import (
+    TYPE_CHECKING,
+    Annotated,
+    Any,
+    Generic,
+    Self,
+    TypeAlias,
+    TypeVar,
+    get_args,
+    get_origin,
+)
 
 import numpy as np
 
@@ -149,6 +159,13 @@ class Record(ctypes.Structure, metaclass=RecordClass):
         self._kept, converters = values, type(self).converters
         for name, value in values.items():
             setattr(self, name, converters[name](value))
+
+    def replace(self, **values: Any) -> Self:
+        """A copy with other values in some fields. That is faster than making a large record."""
+        copy = type(self).from_buffer_copy(self)
+        Record.__init__(copy, **values)
+        copy._original = self  # keeps what the other fields point to
+        return copy
 
     @classmethod
     def offset(cls, field: str) -> int:

@@ -40,8 +40,8 @@ class SharedRange(Record):
     stop: int
     step: int
     least: int
-    entry: Function
-    frames: Address
+    entry: int  # the kernel's `frame_entry`
+    frames: int  # the address of the first
     frame_bytes: int
     threads: int
 

@@ -1,10 +1,11 @@
 """The `kernel` decorator, and how a kernel's range is split over threads."""
 
+import sys
 from collections.abc import Callable, Sequence
 from functools import cache, wraps
 from typing import Any, ParamSpec, TypeAlias, cast
 
-from jitcore.cpu.native import NativeFunction
+from jitcore.cpu.native import RAISED, NativeFunction
 from jitcore.cpu.threads import get_num_threads, run_pieces
 
 # Work is counted in elements, each costing about as much as quantizing one float.
@@ -45,16 +46,18 @@ class CpuKernel(NativeFunction):
                 return self(0, count, *arguments, *per_thread[:1])
             threads = threads_for(work)
         if per_thread:
-            frames = [self.frame((0, 0, *arguments, own)) for own in per_thread[:threads]]
+            frames = [self.frame(0, 0, *arguments, own) for own in per_thread[:threads]]
         else:
-            frames = [self.frame((0, 0, *arguments))] * threads
+            frames = [self.frame(0, 0, *arguments)] * threads
         code, work = self.load(), max(work, 1)
         least = count * ELEMENTS_PER_THREAD // (_PIECES_PER_THREAD * work) + 1
         per_round = (count * ELEMENTS_PER_ROUND // (work * step) + 1) * step * len(frames)
         for start in range(0, count, per_round):
             span = range(start, min(start + per_round, count), step)
             if result := run_pieces(code, frames, span, least):
-                return self.checked(result)
+                if result == RAISED:
+                    raise self.failure()
+                return result
         return 0
 
 
@@ -84,6 +87,7 @@ def kernel_template(build: Callable[_Options, KernelSource]) -> Callable[_Option
     return cast(Callable[_Options, CpuKernel], variant)
 
 
-def threads_for(work: int) -> int:
-    """How many threads this many elements pay for."""
-    return max(1, min(get_num_threads(), work // ELEMENTS_PER_THREAD))
+def threads_for(work: int, most: int = sys.maxsize) -> int:
+    """How many threads this many elements pay for: at least 1, and otherwise at most `most`."""
+    paid = work // ELEMENTS_PER_THREAD
+    return 1 if paid < 2 or most < 2 else min(get_num_threads(), paid, most)

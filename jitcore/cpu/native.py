@@ -8,11 +8,10 @@ import platform
 import struct
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from itertools import count
-from operator import call
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -52,30 +51,24 @@ class NativeFunction:
         if untyped := [parameter for parameter in parameters if parameter not in annotations]:
             raise TypeError(f"{self.name} needs a type annotation for {', '.join(untyped)}")
         self._hints = [annotations[parameter] for parameter in parameters]
-        self._converters = [*map(converter, self._hints)]
-        self._pack = struct.Struct("".join("d" if h is float else "q" for h in self._hints)).pack
+        self.frame = _frame_maker(self.name, dict(zip(parameters, self._hints, strict=True)))
         self._own_source = _digest_if_outside(function.__code__.co_filename)
         self._code: MachineCode | None = None
 
     def __call__(self, *arguments: Any) -> int:
         """Run the function on this thread, without the GIL."""
-        return self.checked((self._code or self.load()).call(self.frame(arguments)))
+        result = (self._code or self.load()).call(self.frame(*arguments))
+        if result == RAISED:
+            raise self.failure()
+        return result
 
     @property
     def address(self) -> int:
         """Of a C function with the same parameters, each a word."""
         return self.load().c_entry
 
-    def frame(self, arguments: Sequence[Any]) -> bytes:
-        """The words of the arguments, which must outlive it."""
-        if len(arguments) != len(self._hints):
-            raise TypeError(f"{self.name} takes {len(self._hints)} arguments, got {len(arguments)}")
-        return self._pack(*map(call, self._converters, arguments))
-
-    def checked(self, result: int) -> int:
-        if result == RAISED:
-            raise RuntimeError(f"the kernel {self.name} raised an exception")
-        return result
+    def failure(self) -> RuntimeError:
+        return RuntimeError(f"the kernel {self.name} raised an exception")
 
     def load(self) -> MachineCode:
         """The machine code: from memory, from the disk, or else from the compiler."""
@@ -103,6 +96,20 @@ class NativeFunction:
             payload = symbol.encode() + b"\0" + object_code
             _cache.write(self.name, _target() + self._own_source, payload)
         return _machine_code(symbol, library.get_pointer_to_function, library)
+
+
+def _frame_maker(name: str, hints: dict[str, Any]) -> Callable[..., bytes]:
+    """A function with these parameters that returns their words. The arguments must outlive them.
+
+    It is generated, as a namedtuple's constructor is, since a loop takes as long as a small kernel.
+    """
+    layout = struct.Struct("".join("d" if hint is float else "q" for hint in hints.values()))
+    converters = {f"_{p}": converter(hint) for p, hint in hints.items() if hint not in (int, float)}
+    words = (f"_{p}({p})" if f"_{p}" in converters else p for p in hints)
+    source = f"lambda {', '.join(hints)}: __pack({', '.join(words)})"
+    make: Callable[..., bytes] = eval(source, {"__pack": layout.pack, **converters})
+    make.__qualname__ = name
+    return make
 
 
 def _entry_names(symbol: str) -> tuple[str, str]:

@@ -32,8 +32,10 @@ class Options(NamedTuple):
 
 def frozen(value: Any, name: str) -> Numbers:
     """A number, or several as doubles: a copy that is quick to make and can be hashed."""
+    if value is None:
+        return None
     kind = type(value)
-    if value is None or kind is float or (kind is int and abs(value) < 1 << 53):
+    if kind is float or (kind is int and abs(value) < 1 << 53):
         return value  # type: ignore[no-any-return]
     if kind is tuple or kind is list:
         try:

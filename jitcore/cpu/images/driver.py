@@ -43,10 +43,8 @@ def _convert(walk: TileWalk, run: ByteRun, count: int) -> None:
 
 
 @kernel
-def convert_tiles(
-    start: int, stop: int, walk: TileWalk, frames: tuple[Address, ...], result: Address
-) -> None:
-    """Fill tiles `start` to `stop` of the result."""
+def convert_tiles(start: int, stop: int, walk: TileWalk, arrays: tuple[Address, ...]) -> None:
+    """Fill tiles `start` to `stop` of `arrays[0]` from the frames that follow it."""
     outer, offsets = walk.outer, array_at(walk.offsets, int64)
     tile, run, buffer = new_record(SourceTile), new_record(ByteRun), _new_buffer()
     tile.source_row, tile.source_column = walk.source_row, walk.source_column
@@ -58,14 +56,14 @@ def convert_tiles(
         rest, row, rows = _cut(rest, walk.rows, walk.tile_rows)
         rest, channel, channels = _cut(rest, walk.channels, walk.tile_channels)
         source = row * walk.source_row + column * walk.source_column
-        target = result + row * walk.target_row + column * walk.target_column
+        target = arrays[0] + row * walk.target_row + column * walk.target_column
         axis = 0
         while axis < 3 * walk.rank:
             rest, position = divide(rest, outer[axis])
             source += position * outer[axis + 1]
             target += position * outer[axis + 2]
             axis += 3
-        source += frames[rest]
+        source += arrays[1 + rest]
         target += rest * walk.target_frame
 
         planes, count, phase = channels, columns, 0

@@ -91,6 +91,6 @@ class Converter:
         if not self._size:
             return
         written = self._staging() if self._staged else target
-        convert_tiles.split(self._tiles, self._walk, tuple(frames), written, work=self._size)
+        convert_tiles.split(self._tiles, self._walk, (written, *frames), work=self._size)
         if self._staged:
             target[...] = written

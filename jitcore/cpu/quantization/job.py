@@ -1,5 +1,6 @@
 """What the quantizer's kernels are told about a tensor."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 from numpy import float32, int64, uint32
@@ -27,8 +28,10 @@ class TensorArrays(NamedTuple):
 
 
 class SweepJob(Record):
-    """One thread's view of a call. Kernels change fields near the middle only, so that the jobs
-    of two threads share no cache line that is written to."""
+    """One thread's view of a call.
+
+    Kernels change only fields near the middle, so no two threads write to one cache line.
+    """
 
     values: Address
     codes: Address
@@ -66,17 +69,23 @@ class SweepJob(Record):
 
 def job_for(arrays: TensorArrays, layout: Layout) -> SweepJob:
     values, codes, scale, zero_point, tensor_scale = arrays
+    job = _job_without_arrays(layout, values.itemsize)
+    job = job.replace(values=values, codes=codes, scale=scale, zero=zero_point)
+    if tensor_scale is not None:
+        job.tensor_scale = float(tensor_scale)
+    return job
+
+
+@lru_cache(maxsize=256)
+def _job_without_arrays(layout: Layout, itemsize: int) -> SweepJob:
     return SweepJob(
-        values=values,
-        codes=codes,
-        scale=scale,
-        zero=zero_point,
-        tensor_scale=1 if tensor_scale is None else tensor_scale,
+        tensor_scale=1,
         length=layout.length,
         inner=layout.inner,
         block=layout.block,
         blocks=layout.blocks,
         period=layout.period,
-        lead=_PREFETCH_BYTES // values.itemsize,
+        group_size=layout.group_size,
+        lead=_PREFETCH_BYTES // itemsize,
         pace=FULL_PACE,
     )

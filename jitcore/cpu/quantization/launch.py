@@ -36,7 +36,7 @@ def largest_magnitude(values: Array) -> float:
     arrays = TensorArrays(values, values, values, None)  # only the values are read
     whole = layout_of(values.shape, None, None)
     program = programs.largest_magnitudes(FLOAT_TYPES[values.dtype])
-    scratch = _Scratch(job_for(arrays, whole), whole, program, 1, threads_for(values.size))
+    scratch = _Scratch(job_for(arrays, whole), program, 1, threads_for(values.size))
     _run_by_stages(program, whole, scratch)
     return float(scratch.rows(programs.HIGH)[0].view(np.float32)[0])
 
@@ -51,32 +51,31 @@ def fit_and_encode(
     job, slabs, step = job_for(arrays, layout), layout.slabs, _slab_step(layout, format)
     work = size * (len(offsets(format)) if mse else 1)
     sweep_threads = threads_for(size)
-    tile_threads = max(1, min(threads_for(work), slabs // (4 * step)))
+    tile_threads = threads_for(work, most=slabs // (4 * step))
     if layout.period == slabs and tile_threads >= sweep_threads:
         tile = min(max(1, TILE_ELEMENTS // (layout.block * layout.inner)), slabs)
-        scratch = _Scratch(job, layout, program, tile * layout.inner, tile_threads)
+        scratch = _Scratch(job, program, tile * layout.inner, tile_threads)
         return not programs.run_tiles.split(
             slabs, program.stages, tile, work=work, step=step, per_thread=scratch.jobs
         )
 
     # Groups too large to cache, or spread over the tensor: threads share each sweep and keep
     # totals of their own, which together must stay small beside the input.
-    counting = min(sweep_threads, max(1, layout.group_size // 64))
-    scratch = _Scratch(job, layout, program, layout.groups, counting)
+    counting = threads_for(size, most=job.group_size // 64)
+    scratch = _Scratch(job, program, layout.groups, counting)
     return _run_by_stages(program, layout, scratch)
 
 
 class _Scratch:
     """A job for each thread, with zeroed scratch arrays that share no cache line with another's."""
 
-    def __init__(
-        self, job: SweepJob, layout: Layout, program: Program, groups: int, threads: int
-    ) -> None:
+    def __init__(self, job: SweepJob, program: Program, groups: int, threads: int) -> None:
         self._groups, padded = groups, (groups + 31) & -16
         self._pitch = padded * sum(program.scratch.values())
         self._memory = np.zeros(threads * self._pitch + 64, np.uint8)
-        self._base, job.group_size = address_of(self._memory), layout.group_size
-        self.jobs = [job, *map(SweepJob.from_buffer_copy, [job] * (threads - 1))]
+        self._base, self.jobs = address_of(self._memory), [job]
+        while len(self.jobs) < threads:
+            self.jobs.append(job.replace())
         address = (self._base + 63) & -64
         for own in self.jobs:
             for name, itemsize in program.scratch.items():
