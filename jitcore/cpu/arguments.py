@@ -128,16 +128,23 @@ def _instance_converter(kind: Any, word_of: Callable[[Any], int]) -> Callable[[A
     return convert
 
 
-class RecordClass(type(ctypes.Structure)):  # type: ignore[misc]
+if TYPE_CHECKING:
+    from _ctypes import _PyCStructType as _StructureClass
+else:
+    _StructureClass = type(ctypes.Structure)
+
+
+class RecordClass(_StructureClass):
     """Lays out a Record from its annotations."""
 
     def __init__(cls, *definition: Any) -> None:
         super().__init__(*definition)
         cls.hints: dict[str, Any] = {}  # of the fields that kernels see
         cls.converters: dict[str, Callable[[Any], Any]] = {}
-        fields = []
+        fields: list[tuple[str, Any]] = []
         for name, hint in inspect.get_annotations(cls).items():
-            if get_origin(hint) is Annotated and isinstance(c_type := get_args(hint)[1], type):
+            (c_type,) = getattr(hint, "__metadata__", [None])
+            if isinstance(c_type, type):
                 cls.converters[name] = lambda value: value
             else:
                 c_type = ctypes.c_double if hint is float else ctypes.c_int64

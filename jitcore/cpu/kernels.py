@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import cache, wraps
 from typing import Any, ParamSpec, TypeAlias, cast
 
-from jitcore.cpu.native import RAISED, NativeFunction
+from jitcore.cpu.native import NativeFunction
 from jitcore.cpu.threads import get_num_threads, run_pieces
 
 # Work is counted in elements, each costing about as much as quantizing one float.
@@ -43,7 +43,8 @@ class CpuKernel(NativeFunction):
         """
         if threads is None:
             if work < 2 * ELEMENTS_PER_THREAD:
-                return self(0, count, *arguments, *per_thread[:1])
+                frame = self.frame(0, count, *arguments, *per_thread[:1])
+                return self.checked(self.load().call(frame))
             threads = threads_for(work)
         if per_thread:
             frames = [self.frame(0, 0, *arguments, own) for own in per_thread[:threads]]
@@ -55,9 +56,7 @@ class CpuKernel(NativeFunction):
         for start in range(0, count, per_round):
             span = range(start, min(start + per_round, count), step)
             if result := run_pieces(code, frames, span, least):
-                if result == RAISED:
-                    raise self.failure()
-                return result
+                return self.checked(result)
         return 0
 
 

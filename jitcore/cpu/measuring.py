@@ -174,6 +174,3 @@ def _load(array: Value, dtype: str, at: Value, element: Any, count: Value | None
 
 def _widened(stored: Value, dtype: str, element: Any) -> Value:
     return stored if dtype == "float64" else FLOATS[dtype].widen(stored).to(element)
-
-
-rounding_sums = decoded_sums

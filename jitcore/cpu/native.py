@@ -57,18 +57,17 @@ class NativeFunction:
 
     def __call__(self, *arguments: Any) -> int:
         """Run the function on this thread, without the GIL."""
-        result = (self._code or self.load()).call(self.frame(*arguments))
+        return self.checked(self.load().call(self.frame(*arguments)))
+
+    def checked(self, result: int) -> int:
         if result == RAISED:
-            raise self.failure()
+            raise RuntimeError(f"the kernel {self.name} raised an exception")
         return result
 
     @property
     def address(self) -> int:
         """Of a C function with the same parameters, each a word."""
         return self.load().c_entry
-
-    def failure(self) -> RuntimeError:
-        return RuntimeError(f"the kernel {self.name} raised an exception")
 
     def load(self) -> MachineCode:
         """The machine code: from memory, from the disk, or else from the compiler."""

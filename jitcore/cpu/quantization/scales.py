@@ -97,7 +97,7 @@ def fit_bytes(format: Format) -> KernelSource:
         tensor_scale, finite = float32(job.tensor_scale), True
         for i in range(stop - start):
             bits, high[i] = int32(high[i]), 0
-            finite &= bits < _INFINITY_BITS
+            finite &= bool(bits < _INFINITY_BITS)
             if powers_of_two:
                 exponent = int32((bits >> 23) - highest_exponent)
                 code = uint8(exponent if exponent > 0 else 0)
