@@ -120,7 +120,7 @@ def test_an_unfit_array_is_refused(x, message):
 
 
 def test_other_unfit_arguments_are_refused():
-    with pytest.raises(TypeError, match="add_to_tally.. takes 2 positional arguments"):
+    with pytest.raises(TypeError, match=r"add_to_tally\(\) takes 2 positional arguments"):
         add_to_tally(Tally(), 0, 0)
     with pytest.raises(TypeError, match="takes a Tally, got int"):
         add_to_tally(0, 0)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jitcore import to_float
-from jitcore.cpu.images.tables import CoefficientTable
+from jitcore.cpu.images.arithmetic import table_and_formula
 from jitcore.support.pixels import Normalization
 from tests.cpu.kit import run
 from tests.images.cases import IMAGENET, assert_same_bits, pixels, reference
@@ -25,7 +25,7 @@ print("compiled" if "numba" in sys.modules else "loaded")
 
 def formula(dtype, divisor=255, mean=(0,), std=(1,)):
     mean, std = (tuple(np.float32(values).tolist()) for values in (mean, std))
-    return CoefficientTable(Normalization(divisor, mean, std), dtype).formula
+    return table_and_formula(Normalization(divisor, mean, std), dtype)[1]
 
 
 def test_usual_numbers_need_no_division():

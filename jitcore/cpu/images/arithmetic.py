@@ -5,14 +5,17 @@ the same bits. A channel has only 256 inputs, so `mismatches` tries them all bef
 """
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 from jitcore.cpu import emitter, kernel_template
 from jitcore.cpu.floats import FLOATS
 from jitcore.cpu.helpers import target_has
-from jitcore.cpu.images.records import COEFFICIENTS, ByteRun
+from jitcore.cpu.images.records import ByteRun
+from jitcore.cpu.images.tables import COEFFICIENTS, CoefficientTable
 from jitcore.cpu.kernels import KernelSource
 from jitcore.cpu.simd import F32, I8, I16, I32, I64, LANES, Pointer, Value, Variable, call, loop
+from jitcore.support.pixels import Normalization
 
 Coefficients = Callable[[str], Value]
 
@@ -43,8 +46,8 @@ _FORMULAS: dict[str, Callable[[Value, Coefficients], Value]] = {
 }
 
 
-def _coefficient(run: Any, name: str, column: Value) -> Pointer:
-    return Pointer(run.table, F32, run.pitch * COEFFICIENTS.index(name) + column)
+def _coefficient(table: Any, name: str, column: Value) -> Pointer:
+    return Pointer(table.floats, F32, table.pitch * COEFFICIENTS.index(name) + column)
 
 
 def _evaluate(formula: str, dtype: str, x: Value, coefficient: Coefficients) -> Value:
@@ -54,15 +57,29 @@ def _evaluate(formula: str, dtype: str, x: Value, coefficient: Coefficients) -> 
     return FLOATS[dtype].narrow(y)
 
 
+@lru_cache(maxsize=64)
+def table_and_formula(normalization: Normalization, dtype: str) -> tuple[CoefficientTable, str]:
+    """The coefficients, and the cheapest formula that gets the exact bits from them."""
+    if dtype != "float32":
+        formulas = ["line", "normalize"]  # rounding to a half mostly hides a line's errors
+    elif (normalization.mean, normalization.std) == ((0,), (1,)):
+        formulas = ["scale"]
+    else:
+        formulas = ["normalize"]
+    table, channels = CoefficientTable(normalization), len(normalization.mean)
+    exact = (name for name in formulas if not mismatches(dtype, name)(0, channels, table))
+    return table, next(exact, "divide")
+
+
 @kernel_template
 def mismatches(dtype: str, formula: str) -> KernelSource:
     """Count the bytes for which `formula` gives other bits, in columns `start` to `stop`."""
 
     @emitter(int)
-    def count_columns(builder: Any, start: Value, stop: Value, run: Any) -> Value:
+    def count_columns(builder: Any, start: Value, stop: Value, table: Any) -> Value:
         count = Variable(start.constant(I32, 0))
         with loop(start, stop) as column, loop(start.like(0), start.like(256), LANES) as first:
-            values = {n: _coefficient(run, n, column).scalar().splat() for n in COEFFICIENTS}
+            values = {n: _coefficient(table, n, column).scalar().splat() for n in COEFFICIENTS}
             lanes = start.wrap(count.get().ir.type(list(range(LANES))))
             x = (first.to(I32).splat() + lanes).to(F32)
             fast, exact = (_evaluate(n, dtype, x, values.__getitem__) for n in (formula, "divide"))
@@ -70,8 +87,8 @@ def mismatches(dtype: str, formula: str) -> KernelSource:
             count.set(count.get() + (fast.view(bits).equals(exact.view(bits)).to(I32) ^ 1))
         return count.get().reduce("add").to(I64)
 
-    def mismatches(start: int, stop: int, run: ByteRun) -> int:
-        return int(count_columns(start, stop, run))
+    def mismatches(start: int, stop: int, table: CoefficientTable) -> int:
+        return int(count_columns(start, stop, table))
 
     return mismatches
 
@@ -85,8 +102,8 @@ def convert(dtype: str, formula: str, periodic: bool, streaming: bool) -> Kernel
 
     @emitter()
     def convert_range(builder: Any, start: Value, stop: Value, run: Any) -> None:
-        period = run.period
-        fixed = {name: _coefficient(run, name, run.phase).scalar() for name in COEFFICIENTS}
+        period = run.table.period
+        fixed = {name: _coefficient(run.table, name, run.phase).scalar() for name in COEFFICIENTS}
         phase = Variable(run.phase)
 
         def seek(index: Value) -> None:
@@ -96,7 +113,7 @@ def convert(dtype: str, formula: str, periodic: bool, streaming: bool) -> Kernel
         def step(index: Value, lanes: int) -> None:
             def coefficient(name: str) -> Value:
                 if periodic and not name.startswith("divisor"):
-                    return _coefficient(run, name, phase.get()).load(None, lanes)
+                    return _coefficient(run.table, name, phase.get()).load(None, lanes)
                 return fixed[name].splat(lanes)
 
             x = Pointer(run.source, I8, index).load(None, lanes).to(I32).to(F32)

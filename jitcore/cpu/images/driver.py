@@ -49,7 +49,7 @@ def convert_tiles(start: int, stop: int, walk: TileWalk, arrays: tuple[Address, 
     tile, run, buffer = new_record(SourceTile), new_record(ByteRun), _new_buffer()
     tile.source_row, tile.source_column = walk.source_row, walk.source_column
     tile.target, tile.lead = buffer, 0 if walk.paced else walk.lead
-    run.table, run.pitch, run.period = walk.table, walk.pitch, walk.period
+    run.table = walk.table
 
     while start < stop:  # `while` compiles faster than `for`, and first calls wait for this
         rest, column, columns = _cut(start, walk.columns, walk.tile_columns)
@@ -69,7 +69,7 @@ def convert_tiles(start: int, stop: int, walk: TileWalk, arrays: tuple[Address, 
         planes, count, phase = channels, columns, 0
         if walk.interleaved:
             planes, count = 1, columns * channels
-            phase = divide(column * channels, walk.period)[1]
+            phase = divide(column * channels, walk.table.period)[1]
         plane_bytes, row_bytes = (rows * count + PLANE_PADDING) & -64, walk.source_row
         ahead = buffer
         if walk.gather:

@@ -3,25 +3,17 @@
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
-from typing import NamedTuple
 
 from jitcore.cpu import CpuKernel
 from jitcore.cpu.images import gathers
 from jitcore.cpu.images.records import MAX_GROUP, MAX_TILE_BYTES
+from jitcore.support.strides import StridedAxis, merge_axes
 
 TILE_BYTES = MAX_TILE_BYTES
 _TILE_PIXELS = 1024
 _MAX_SHUFFLED = 8  # channels in a pixel, and bytes from one pixel to the next
 _LONG_ROW = 2048  # shorter rows are joined before they are converted
 _LEAD_BYTES = 8192
-
-
-class StridedAxis(NamedTuple):
-    size: int
-    source: int  # strides, in bytes
-    target: int
-
-
 _UNIT = StridedAxis(1, 0, 0)
 
 
@@ -99,7 +91,7 @@ def geometry_of(
     Channel `c` of the target is channel `order[c]` of the source. Without a `channel_axis` every
     element is treated alike.
     """
-    rest = _merged([axis for index, axis in enumerate(axes) if index != channel_axis])
+    rest = merge_axes(axis for index, axis in enumerate(axes) if index != channel_axis)[::-1]
     if channel_axis is None:
         channels = _take_channels(rest)
         order = tuple(range(channels.size))
@@ -121,18 +113,6 @@ def geometry_of(
         interleaved = False  # a lone pixel is as well a plane for each channel
     rows = rest.pop() if rest else _UNIT
     return Geometry(tuple(reversed(rest)), rows, columns, offsets, channels.target, interleaved)
-
-
-def _merged(axes: list[StridedAxis]) -> list[StridedAxis]:
-    """The fewest axes that visit the same elements, in the order of the target's memory."""
-    merged: list[StridedAxis] = []
-    for axis in sorted(axes, key=lambda axis: -abs(axis.target)):
-        if axis.size == 1:
-            continue
-        if merged and merged[-1][1:] == (axis.size * axis.source, axis.size * axis.target):
-            axis = axis._replace(size=axis.size * merged.pop().size)
-        merged.append(axis)
-    return merged
 
 
 def _take_channels(axes: list[StridedAxis]) -> StridedAxis:

@@ -9,13 +9,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from jitcore.cpu import kernels
-from jitcore.cpu.images.arithmetic import convert
+from jitcore.cpu.images.arithmetic import convert, table_and_formula
 from jitcore.cpu.images.driver import convert_tiles
-from jitcore.cpu.images.geometry import Geometry, StridedAxis, geometry_of
+from jitcore.cpu.images.geometry import Geometry, geometry_of
 from jitcore.cpu.images.records import TileWalk
-from jitcore.cpu.images.tables import table_of
 from jitcore.formats import FLOAT_TYPES, Array
 from jitcore.support.pixels import Conversion
+from jitcore.support.strides import StridedAxis
 
 
 class Converter:
@@ -51,9 +51,9 @@ class Converter:
 
     def _prepare(self, geometry: Geometry, target_frame: int) -> None:
         plan, dtype = self.plan, FLOAT_TYPES[self.plan.dtype]
-        table = table_of(plan.normalization, dtype)
+        table, formula = table_and_formula(plan.normalization, dtype)
         varies = len(plan.normalization.mean) > 1
-        options = dtype, table.formula, varies and geometry.interleaved
+        options = dtype, formula, varies and geometry.interleaved
         streams = self._size * plan.dtype.itemsize >= kernels.STREAMING_BYTES
         tile_channels, tile_rows, tile_columns = geometry.tile
         self._walk = TileWalk(
@@ -77,9 +77,7 @@ class Converter:
             gather=geometry.gather,
             convert=convert(*options, False),
             stream=convert(*options, True) if streams else None,
-            table=table.coefficients,
-            pitch=table.pitch,
-            period=table.period,
+            table=table,
             table_channel=varies,
             lead=geometry.lead,
             paced=geometry.paced,

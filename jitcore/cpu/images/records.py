@@ -1,18 +1,13 @@
 """What the image kernels are told. Strides and addresses are in bytes."""
 
-from numpy import float32, int64
+from numpy import int64
 
 from jitcore.cpu import Address, Elements, Function, Record
+from jitcore.cpu.images.tables import CoefficientTable
 
 MAX_TILE_BYTES = 12288
 MAX_GROUP = 64  # planes in a tile
 PLANE_PADDING = 128  # at most, after each plane of a gathered tile
-
-# The rows of the table of coefficients. A reciprocal is the sum of a high and a low float32.
-COEFFICIENTS = (
-    *("divisor", "divisor_high", "divisor_low", "std", "std_high", "std_low"),
-    *("mean", "slope", "intercept"),
-)
 
 
 class TileWalk(Record):
@@ -44,10 +39,7 @@ class TileWalk(Record):
     convert: Function
     stream: Function  # `convert` with streaming stores; 0 for a small target
 
-    # The table has `pitch` floats in a row, which repeat every `period`.
-    table: Elements[float32]
-    pitch: int
-    period: int
+    table: CoefficientTable
     table_channel: int  # the columns from one channel to the next
 
     # How far ahead the source is prefetched: while converting if `paced`, else by the gather.
@@ -75,7 +67,5 @@ class ByteRun(Record):
     source: Address
     target: Address
     ahead: Address  # what to prefetch meanwhile
-    table: Elements[float32]
-    pitch: int
-    period: int
+    table: CoefficientTable
     phase: int

@@ -1,46 +1,37 @@
-"""The coefficients of a normalization, and the cheapest formula that gets its bits from them."""
+"""The coefficients of a normalization, laid out for vectors."""
 
 import math
-from functools import lru_cache
 
 import numpy as np
 
-from jitcore.cpu import address_of
-from jitcore.cpu.images.arithmetic import mismatches
-from jitcore.cpu.images.records import COEFFICIENTS, ByteRun
+from jitcore.cpu import Elements, Record, address_of
 from jitcore.cpu.simd import LANES
 from jitcore.formats import Array
 from jitcore.support.pixels import Normalization
 
+# The rows of the table of coefficients. A reciprocal is the sum of a high and a low float32.
+COEFFICIENTS = (
+    *("divisor", "divisor_high", "divisor_low", "std", "std_high", "std_low"),
+    *("mean", "slope", "intercept"),
+)
 
-class CoefficientTable:
+
+class CoefficientTable(Record):
     """A column for each channel, repeated so that a vector can start at any of them."""
 
-    def __init__(self, normalization: Normalization, dtype: str) -> None:
+    floats: Elements[np.float32]
+    pitch: int  # the length of a row
+    period: int  # after which its columns repeat
+
+    def __init__(self, normalization: Normalization) -> None:
         channels = len(normalization.mean)
-        self.period = math.lcm(channels, LANES) if channels < LANES else channels
-        self.pitch = (self.period + 2 * LANES - 1) & -LANES
-        size = len(COEFFICIENTS) * self.pitch
-        spare = np.empty(size + LANES, np.float32)
-        self.coefficients = spare[-address_of(spare) % 64 // 4 :][:size]  # on a cache line
-        columns = np.arange(self.pitch) % channels
-        self.coefficients[:] = _coefficients(normalization)[:, columns].ravel()
-
-        if dtype != "float32":
-            formulas = ["line", "normalize"]  # rounding to a half mostly hides a line's errors
-        elif (normalization.mean, normalization.std) == ((0,), (1,)):
-            formulas = ["scale"]
-        else:
-            formulas = ["normalize"]
-        exact = (name for name in formulas if self._is_exact(dtype, name, channels))
-        self.formula = next(exact, "divide")
-
-    def _is_exact(self, dtype: str, formula: str, channels: int) -> bool:
-        run = ByteRun(table=self.coefficients, pitch=self.pitch)
-        return mismatches(dtype, formula)(0, channels, run) == 0
-
-
-table_of = lru_cache(maxsize=64)(CoefficientTable)
+        period = math.lcm(channels, LANES) if channels < LANES else channels
+        pitch = (period + 2 * LANES - 1) & -LANES
+        rows = _coefficients(normalization)[:, np.arange(pitch) % channels]
+        spare = np.empty(rows.size + LANES, np.float32)
+        floats = spare[-address_of(spare) % 64 // 4 :][: rows.size]  # on a cache line
+        floats[:] = rows.ravel()
+        super().__init__(floats=floats, pitch=pitch, period=period)
 
 
 def _coefficients(normalization: Normalization) -> Array:

@@ -10,7 +10,7 @@ from ctypes import c_int64, c_void_p
 from functools import cache, partial
 
 from jitcore.cpu.memory import clear
-from jitcore.cpu.pool import blocks, callbacks, zeroing
+from jitcore.cpu.pool import blocks, callbacks
 from jitcore.cpu.pool.sizes import CLASSES, LARGEST
 from jitcore.cpu.pool.structs import BY_AGE, BY_CLASS, COUNTERS, FORKING, LINK, PoolState
 from jitcore.cpu.pool.system import System
@@ -34,7 +34,7 @@ class _Common:
             on_free=callbacks.free,
             obtain=blocks.obtain,
             evict=blocks.evict,
-            wipe=zeroing.wipe,
+            wipe=blocks.wipe,
             clear=clear,
             lock=system.reserve(ctypes.sizeof(c_int64)),
             **system.state_fields(),
@@ -55,7 +55,7 @@ _common = cache(_Common)
 
 
 class Arena:
-    """Cached blocks and their counters. Raises `AllocatorUnsupported` where it must."""
+    """Cached blocks and their counters. Making one may raise `AllocatorUnsupported`."""
 
     def __init__(self, cap: int) -> None:
         self._common = common = _common()

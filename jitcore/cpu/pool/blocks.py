@@ -1,22 +1,24 @@
-"""Kernels that get blocks from the system and give them back.
+"""Kernels that get blocks from the system, zero them for reuse, and give them back.
 
 A block is passed as the address of its data, or of its header where that is named.
 """
 
-from jitcore.cpu import helper, kernel
-from jitcore.cpu.intrinsics import invoke, publish, record_at
+from numpy import int32, uint8
+
+from jitcore.cpu import Address, helper, kernel
+from jitcore.cpu.intrinsics import array_at, divide, invoke, publish, record_at, stack_bytes
+from jitcore.cpu.kernels import STREAMING_BYTES
 from jitcore.cpu.pool.locking import lock
-from jitcore.cpu.pool.structs import (
-    AGE_LINK,
-    ALIGNMENT,
-    BY_AGE,
-    HEADER,
-    HUGE_PAGE,
-    MAPPED_BYTES,
-    BlockHeader,
-    PoolState,
-    RingLink,
-)
+from jitcore.cpu.pool.structs import AGE_LINK, BY_AGE, HEADER, BlockHeader, PoolState, RingLink
+
+ALIGNMENT = 64
+MAPPED_BYTES = 1 << 17  # from here on a block is a mapping, which the system really takes back
+HUGE_PAGE = 1 << 21
+PROBED_BYTES = 1 << 20  # zeroing this much takes far longer than asking whether it is resident
+LAZY_BYTES = 1 << 25  # from here on zeros are always untouched pages, as they are in NumPy
+_SMALLEST_PAGE = 4096
+_SPARSE = 16  # a page fault costs about as much as zeroing this many pages
+_page_flags = stack_bytes(LAZY_BYTES // _SMALLEST_PAGE)
 
 
 @helper
@@ -78,3 +80,27 @@ def evict(state: PoolState, limit: int) -> int:
         publish(state.lock, unlocked)
         released += record_at(header, BlockHeader).capacity
         release(state, header)
+
+
+@kernel
+def wipe(state: PoolState, data: Address, count: int) -> int:
+    """Make the first `count` bytes of a large reused block read as zeros. Return 0 if it cannot.
+
+    Pages that the last owner used are zeroed in place. If it used few, or the block is so large
+    that zeroing must wait for the first touch, the pages go back to the system instead.
+    """
+    block = record_at(data - HEADER, BlockHeader)
+    if block.mapped and state.discard_advice:
+        discard, flags = count >= LAZY_BYTES, _page_flags()
+        if not discard and int32(invoke(state.mincore, data, count, flags)) == 0:
+            pages, resident = divide(count, state.page)[0], 0
+            for page in range(pages):
+                resident += array_at(flags, uint8)[page] & 1
+            discard = resident * _SPARSE < pages
+        # The whole block, since a part would split a huge page.
+        if discard and not int32(invoke(state.madvise, data, block.capacity, state.discard_advice)):
+            return 1
+    if count >= LAZY_BYTES:
+        return 0
+    invoke(state.clear, 0, count, data, count >= STREAMING_BYTES)
+    return 1

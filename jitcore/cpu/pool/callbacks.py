@@ -14,10 +14,9 @@ from jitcore.cpu.intrinsics import (
     record_at,
 )
 from jitcore.cpu.kernels import KernelSource
-from jitcore.cpu.pool import sizes
-from jitcore.cpu.pool.blocks import release, uncache
+from jitcore.cpu.pool.blocks import PROBED_BYTES, release, uncache
 from jitcore.cpu.pool.locking import lock
-from jitcore.cpu.pool.sizes import LARGEST
+from jitcore.cpu.pool.sizes import LARGEST, classify
 from jitcore.cpu.pool.structs import (
     AGE_LINK,
     BY_AGE,
@@ -26,13 +25,12 @@ from jitcore.cpu.pool.structs import (
     FIRST_COUNTER,
     HEADER,
     LINK,
-    PROBED_BYTES,
     BlockHeader,
     PoolState,
     RingLink,
 )
 
-_classify = helper(sizes.classify)
+_classify = helper(classify)
 _COUNTER_BYTES = 8 * len(COUNTERS)
 
 

@@ -6,12 +6,6 @@ from typing import Annotated, Any
 from jitcore.cpu import Address, Function, Record
 from jitcore.cpu.pool.sizes import CLASSES
 
-ALIGNMENT = 64
-MAPPED_BYTES = 1 << 17  # from here on a block is a mapping, which the system really takes back
-HUGE_PAGE = 1 << 21
-PROBED_BYTES = 1 << 20  # zeroing this much takes far longer than asking whether it is resident
-LAZY_BYTES = 1 << 25  # from here on zeros are always untouched pages, as they are in NumPy
-
 # The lock word is HELD or not, plus FORKING for each fork that is under way.
 HELD, FORKING = 1, 2
 

@@ -3,7 +3,8 @@
 Each clears the totals that it has read, ready for the next sweep.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import float32, int32, uint8, uint32
@@ -12,14 +13,61 @@ from jitcore.cpu import helper, kernel_template
 from jitcore.cpu.intrinsics import ROUNDER, array_at, reinterpret
 from jitcore.cpu.kernels import KernelSource
 from jitcore.cpu.quantization.job import SweepJob
-from jitcore.cpu.quantization.scale_types import STORAGE
 from jitcore.formats import Format
+from jitcore.formats.scaling import LARGEST_BLOCK_SCALE, SMALLEST_BLOCK_SCALE
 from jitcore.formats.search import LARGEST_SCALE, SMALLEST_SCALE
 
 NOT_FINITE = 1
 _INFINITY, _INFINITY_BITS = float32(np.inf), int32(0x7F800000)
 _SMALLEST_NORMAL = np.finfo(float32).smallest_normal
 _SIGN = 0x80000000
+_SMALLEST_E4M3, _LARGEST_E4M3 = float32(SMALLEST_BLOCK_SCALE), float32(LARGEST_BLOCK_SCALE)
+_DROPPED = 20  # the bits of float32's mantissa that e4m3 lacks
+_REBIAS = (127 - 7) << 3
+
+
+class ScaleStorage(NamedTuple):
+    """`store` rounds a float32, and `load` gives it back, as `formats.scaling` does."""
+
+    dtype: type
+    itemsize: int
+    store: Callable[[Any], Any]
+    load: Callable[[Any], Any]
+
+
+@helper
+def _same(scale: Any) -> Any:
+    return scale
+
+
+@helper
+def _store_e8m0(power_of_two: Any) -> Any:
+    return uint8(reinterpret(power_of_two, int32) >> 23)
+
+
+@helper
+def _load_e8m0(code: Any) -> Any:
+    return reinterpret(int32(code << 23 if code else 1 << 22), float32)
+
+
+@helper
+def _store_e4m3(scale: Any) -> Any:
+    scale = scale if scale > _SMALLEST_E4M3 else _SMALLEST_E4M3
+    bits = reinterpret(scale if scale < _LARGEST_E4M3 else _LARGEST_E4M3, int32)
+    rounded = int32(bits + ((1 << _DROPPED - 1) - 1) + (bits >> _DROPPED & 1))
+    return uint8((rounded >> _DROPPED) - _REBIAS)
+
+
+@helper
+def _load_e4m3(code: Any) -> Any:
+    return reinterpret(int32(code + _REBIAS << _DROPPED), float32)  # never subnormal
+
+
+STORAGE = {
+    "float32": ScaleStorage(float32, 4, _same, _same),
+    "e8m0": ScaleStorage(uint8, 1, _store_e8m0, _load_e8m0),
+    "e4m3": ScaleStorage(uint8, 1, _store_e4m3, _load_e4m3),
+}
 
 
 @helper

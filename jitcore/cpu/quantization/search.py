@@ -9,7 +9,7 @@ from jitcore.cpu import kernel, kernel_template
 from jitcore.cpu.intrinsics import array_at
 from jitcore.cpu.kernels import KernelSource
 from jitcore.cpu.quantization.job import SweepJob
-from jitcore.cpu.quantization.scale_types import STORAGE
+from jitcore.cpu.quantization.scales import STORAGE
 from jitcore.formats.search import LARGEST_SCALE, MARGIN_PER_ELEMENT, MARGIN_SHIFT, SMALLEST_SCALE
 
 
