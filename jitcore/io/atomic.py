@@ -13,20 +13,17 @@ from typing import IO
 
 from jitcore.errors import WriteError
 from jitcore.io import leftovers
+from jitcore.io.background import Writeback
 from jitcore.io.sources import StrPath, as_path, hub_blob_folders
-from jitcore.io.writeback import Writeback
 
 
 def write_atomically(path: StrPath, data: bytes | Iterable[bytes | memoryview]) -> None:
     """Write `data`, whole or in chunks, to `path`, creating its folder. Raises WriteError."""
     path = as_path(path)
-    with reporting(path):
-        check_replaceable(path)
-        target = follow_link(path)
+    target = target_of(path)
     with staging_folder(target) as folder, reporting(path):
         staged = folder / "staged"
         write_chunks(staged, [data] if isinstance(data, bytes) else data)
-        target.parent.mkdir(parents=True, exist_ok=True)
         publish(staged, target)
 
 
@@ -54,11 +51,14 @@ def check_replaceable(path: Path) -> None:
 
 def check_writable(path: Path, *, through_link: bool = True) -> None:
     """Raise WriteError before the work, by creating a staging folder: permissions can mislead."""
+    with staging_folder(target_of(path, through_link=through_link)):
+        pass
+
+
+def target_of(path: Path, *, through_link: bool = True) -> Path:
     with reporting(path):
         check_replaceable(path)
-        target = follow_link(path) if through_link else path
-    with staging_folder(target):
-        pass
+        return follow_link(path) if through_link else path
 
 
 def follow_link(path: Path) -> Path:
@@ -110,6 +110,7 @@ def publish(staged: Path, destination: Path) -> None:
         os.fsync(file.fileno())
     with suppress(OSError):  # no earlier file, or a file system without permissions
         staged.chmod(stat.S_IMODE(destination.stat().st_mode) & 0o777)
+    destination.parent.mkdir(parents=True, exist_ok=True)
     staged.replace(destination)
     sync_folder(destination.parent)
 

@@ -8,8 +8,9 @@ read-only. Each has a name of its own, since onnx_ir renames a tensor along with
 import math
 import weakref
 from collections.abc import Iterator
+from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import numpy.typing as npt
@@ -18,6 +19,7 @@ import onnx_ir as ir
 
 from jitcore.errors import InvalidModel
 from jitcore.io import sniff, wire
+from jitcore.io.background import MIN_BYTES, in_background
 from jitcore.io.fields import data_type, read_properties, text
 from jitcore.io.sources import DataFolder, Readable, SourceFile
 
@@ -176,6 +178,32 @@ def elements_at(tensor: ir.TensorProtocol, indices: range) -> bytes:
     if isinstance(tensor, FileTensor) and size and tensor.nbytes > _READ_WHOLE_BYTES:
         return b"".join(tensor.file.read(tensor.offset + i * size, size).data for i in indices)
     return bytes(tensor.numpy().flat[list(indices)].tobytes())  # NumPy 2.0 takes no range
+
+
+class ReadAhead:
+    """Reads the next weight while the present one is worked on.
+
+    It holds the arrays of those two, so that their `numpy()` reads nothing.
+    """
+
+    def __init__(self) -> None:
+        self._present: Future[Array] | None = None
+        self._next: Future[Array] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.advance(None)
+        self._present = None
+
+    def advance(self, upcoming: ir.TensorProtocol | None) -> None:
+        """Wait for the last call's tensor, and start reading `upcoming`."""
+        self._present, self._next = self._next, None
+        if self._present is not None:
+            self._present.exception()  # a failed read fails again for whoever uses the tensor
+        if isinstance(upcoming, FileTensor) and upcoming.nbytes >= MIN_BYTES:
+            self._next = in_background(upcoming.numpy)
 
 
 def read_tensor(

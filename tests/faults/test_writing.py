@@ -17,7 +17,8 @@ from jitcore import Config
 from jitcore.errors import WriteError
 from jitcore.io import leftovers, spill
 from jitcore.io.atomic import staging_folder, write_atomically
-from jitcore.io.models import read_model, to_proto
+from jitcore.io.reading import read_model
+from jitcore.io.writing import to_proto
 from tests.checkpoints.builders import contents, llama
 from tests.faults import kit
 from tests.io.builders import names_in

@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from jitcore.io import spill
 from jitcore.io.background import MIN_BYTES, in_background
-from jitcore.io.readahead import ReadAhead
+from jitcore.io.weights import ReadAhead
 
 
 def test_work_runs_on_another_thread():

@@ -15,7 +15,8 @@ from onnx import TensorProto, helper
 
 from jitcore.errors import InvalidModel, InvalidType
 from jitcore.io.decode import MAX_SUBGRAPH_DEPTH
-from jitcore.io.models import copy_model, file_size, from_proto, read_model, stage_model, to_proto
+from jitcore.io.reading import copy_model, file_size, from_proto, read_model
+from jitcore.io.writing import stage_model, to_proto
 from tests.io.builders import info, linear, model_of, save, save_external, weight
 
 

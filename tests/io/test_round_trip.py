@@ -8,14 +8,8 @@ import pytest
 from onnx import TensorProto, helper
 from onnx.helper import make_node
 
-from jitcore.io.models import (
-    copy_model,
-    from_proto,
-    read_model,
-    serialized_size,
-    stage_model,
-    to_proto,
-)
+from jitcore.io.reading import copy_model, from_proto, read_model
+from jitcore.io.writing import serialized_size, stage_model, to_proto
 from tests.io.builders import (
     FLOAT,
     info,

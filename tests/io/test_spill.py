@@ -9,7 +9,7 @@ import pytest
 from jitcore.errors import WriteError
 from jitcore.io import spill
 from jitcore.io.background import MIN_BYTES
-from jitcore.io.models import copy_model, from_proto
+from jitcore.io.reading import copy_model, from_proto
 from tests.io.builders import linear
 
 

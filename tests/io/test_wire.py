@@ -7,8 +7,9 @@ from onnx import helper, numpy_helper
 
 from jitcore.errors import InvalidModel
 from jitcore.io import wire
-from jitcore.io.models import from_proto, read_model, serialized_size, to_proto
+from jitcore.io.reading import from_proto, read_model
 from jitcore.io.weights import FileTensor
+from jitcore.io.writing import serialized_size, to_proto
 from tests.io.builders import info, linear, model_of, save, weights_everywhere
 
 MODEL = weights_everywhere().SerializeToString()

@@ -12,15 +12,8 @@ from onnx import helper, numpy_helper
 
 from jitcore.errors import InvalidModel, WriteError
 from jitcore.io import writing
-from jitcore.io.models import (
-    copy_model,
-    file_size,
-    from_proto,
-    read_model,
-    serialized_size,
-    stage_model,
-    to_proto,
-)
+from jitcore.io.reading import copy_model, file_size, from_proto, read_model
+from jitcore.io.writing import serialized_size, stage_model, to_proto
 from tests.io.builders import info, linear, model_of, names_in, run, save, weights_everywhere
 
 
