@@ -6,7 +6,7 @@ import onnx
 import jitcore
 from jitcore.config import TARGETS
 from jitcore.graph.editor import Editor
-from jitcore.io.models import from_proto
+from jitcore.io.reading import from_proto
 from jitcore.runtime import Runtime
 from tests.traps.judge import session
 from tests.traps.kit import feeds, graphs

@@ -1,12 +1,12 @@
 """The operators that jitcore computes in NumPy, with the same results as onnxruntime.
 
 That is quicker than a session, and works without onnxruntime. Those that only move elements
-(`MOVERS`) also take object arrays of symbolic dimensions.
+(`MOVERS`) also take object arrays of symbolic dimensions. Reshape and the other views need no
+kernel, since their shape rule says all that they do.
 """
 
-import functools
-import math
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ import onnx_ir as ir
 
 from jitcore.graph.nodes import Array, attribute
 
+Inputs = Sequence[Array | None]
 Kernel = Callable[..., Any]
 """Takes the node, then one array or None for each input."""
 
@@ -33,12 +34,6 @@ def is_native(dtype: np.dtype[Any]) -> bool:
     return dtype.kind in "biuf" and dtype.type.__module__ == "numpy"
 
 
-def _integers(node: ir.Node, name: str, given: Array | None) -> list[int] | None:
-    """A list that older opsets hold in an attribute, and newer ones take as an input."""
-    values = attribute(node, name) if given is None else given.ravel()
-    return None if values is None else [int(value) for value in values]
-
-
 def slice_bounds(size: int, start: int, end: int, step: int) -> range:
     """The indices that Slice takes from an axis."""
     if step < 0 and end >= END_OF_AXIS:
@@ -50,12 +45,10 @@ def slice_bounds(size: int, start: int, end: int, step: int) -> range:
 
 
 def _slice(node: ir.Node, data: Array, *given: Array | None) -> Array:
-    padded = [*given, None, None, None, None]
-    starts, ends, axes, steps = map(
-        functools.partial(_integers, node), ("starts", "ends", "axes", "steps"), padded
+    starts, ends, axes, steps = (
+        attribute(node, name) if listed is None else [int(item) for item in listed.ravel()]
+        for name, listed in itertools.zip_longest(("starts", "ends", "axes", "steps"), given)
     )
-    if starts is None or ends is None:
-        raise Undefined("Slice needs starts and ends")
     index = [slice(None)] * data.ndim
     for axis, start, end, step in zip(
         axes or range(len(starts)), starts, ends, steps or [1] * len(starts), strict=True
@@ -64,27 +57,6 @@ def _slice(node: ir.Node, data: Array, *given: Array | None) -> Array:
         stop = taken.stop if taken.stop >= 0 else None
         index[axis] = slice(taken.start, stop, step) if taken else slice(0)
     return data[tuple(index)]
-
-
-def _reshape(node: ir.Node, data: Array, shape: Array) -> Array:
-    copies = not attribute(node, "allowzero", 0)
-    return data.reshape([data.shape[i] if d == 0 and copies else d for i, d in enumerate(shape)])
-
-
-def _squeeze(node: ir.Node, data: Array, axes: Array | None = None) -> Array:
-    listed = _integers(node, "axes", axes)
-    if listed == []:
-        raise Undefined("runtimes disagree on an empty list of axes")
-    return data.squeeze(None if listed is None else tuple(listed))
-
-
-def _unsqueeze(node: ir.Node, data: Array, axes: Array | None = None) -> Array:
-    return np.expand_dims(data, tuple(_integers(node, "axes", axes) or ()))
-
-
-def _flatten(node: ir.Node, data: Array) -> Array:
-    axis = attribute(node, "axis", 1)
-    return data.reshape(math.prod(data.shape[:axis]), math.prod(data.shape[axis:]))
 
 
 def _gather(node: ir.Node, data: Array, indices: Array) -> Any:
@@ -110,14 +82,10 @@ def _plain(function: Callable[..., Any]) -> Kernel:
 MOVERS: dict[str, Kernel] = {
     "Concat": _concat,
     "Expand": _expand,
-    "Flatten": _flatten,
     "Gather": _gather,
     "Identity": _plain(np.asarray),
-    "Reshape": _reshape,
     "Slice": _slice,
-    "Squeeze": _squeeze,
     "Transpose": _transpose,
-    "Unsqueeze": _unsqueeze,
 }
 
 
@@ -133,11 +101,8 @@ def _cast(node: ir.Node, data: Array) -> Array:
 
 
 def _divide(node: ir.Node, a: Array, b: Array) -> Any:
-    if a.dtype.kind == "f":
-        return a / b
-    if not b.all():
-        raise Undefined("integer division by zero")
-    return (a - np.fmod(a, b)) // b  # towards zero
+    """Integers round towards zero. The evaluator has ruled out a division of them by zero."""
+    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
 
 
 def _constant_of_shape(node: ir.Node, shape: Array) -> Array:

@@ -1,6 +1,7 @@
 """Following the elements of small integer tensors through exporters' shape arithmetic."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 
@@ -8,27 +9,26 @@ import numpy as np
 import onnx_ir as ir
 
 from jitcore.graph import dims
-from jitcore.graph.arrays import BAD_INPUT, CALCULATORS, MOVERS, Undefined
+from jitcore.graph.arrays import BAD_INPUT, CALCULATORS, MOVERS, Inputs, Undefined
 from jitcore.graph.dims import Dim
 from jitcore.graph.facts import CONTENT_TYPES, MAX_CONTENT, Fact
 from jitcore.graph.nodes import Array, attribute
+from jitcore.graph.operators import VIEWS
 
 _LIMITS = {ir.DataType.INT64: 2**63, ir.DataType.INT32: 2**31, ir.DataType.BOOL: 2}
-_SIZES = range(MAX_CONTENT + 1)
 
 
 def content_of(node: ir.Node, inputs: Sequence[Fact | None], output: Fact) -> Array | None:
     """The elements of the node's only output, whose type and shape are in `output`."""
     shape = output.static_shape
-    if output.dtype not in CONTENT_TYPES or shape is None or dims.product(shape) not in _SIZES:
+    if output.dtype not in CONTENT_TYPES or shape is None or math.prod(shape) > MAX_CONTENT:
         return None
     try:
-        result = _compute(node, inputs)
+        if (result := _compute(node, inputs)) is None:
+            return None
+        content = np.array(result, object).reshape(shape)
     except BAD_INPUT:
         return None
-    if result is None:
-        return None
-    content = np.array(result, object).reshape(shape)
     limit = _LIMITS[output.dtype]
     if any(isinstance(item, int) and not -limit <= item < limit for item in content.ravel()):
         return None  # it would wrap around
@@ -45,6 +45,8 @@ def _compute(node: ir.Node, inputs: Sequence[Fact | None]) -> object:
     if any(fact is not None and fact.content is None for fact in inputs):
         return None
     arrays = [None if fact is None else fact.content for fact in inputs]
+    if op in VIEWS:
+        return arrays[0]
     if op in MOVERS:
         return MOVERS[op](node, *arrays)
     if op == "ConstantOfShape":
@@ -57,7 +59,7 @@ def _compute(node: ir.Node, inputs: Sequence[Fact | None]) -> object:
     return _each(_ELEMENTWISE[op], arrays) if op in _ELEMENTWISE else None
 
 
-def _each(function: Callable[..., Dim], arrays: Sequence[Array | None]) -> object:
+def _each(function: Callable[..., Dim], arrays: Inputs) -> object:
     return np.frompyfunc(function, len(arrays), 1)(*arrays)
 
 

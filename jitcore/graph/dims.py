@@ -8,7 +8,7 @@ import functools
 import itertools
 import operator
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TypeAlias
 from weakref import WeakValueDictionary
 
@@ -86,6 +86,12 @@ class Expr:
 def symbol(*key: Hashable) -> Expr:
     """The unknown, never negative number that `key` identifies."""
     return Expr({(_ATOMS.setdefault(key, _Atom(key)),): 1})
+
+
+def fixed(dims: Sequence[Dim] | None) -> list[int] | None:
+    """The dimensions as plain numbers, or None if any is symbolic."""
+    numbers = [dim for dim in dims or () if isinstance(dim, int)]
+    return numbers if dims is not None and len(numbers) == len(dims) else None
 
 
 def never_negative(dim: Dim) -> bool:

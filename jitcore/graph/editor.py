@@ -26,7 +26,7 @@ from jitcore.graph.nodes import (
     walk,
 )
 from jitcore.graph.operators import schema
-from jitcore.io.models import copy_model
+from jitcore.io.reading import copy_model
 from jitcore.io.spill import Spill
 from jitcore.runtime import Runtime
 
@@ -141,10 +141,14 @@ class Editor:
         return value
 
     def _tensor(self, data: Array | np.generic) -> ir.TensorProtocol:
-        tensor = _as_tensor(np.asarray(data))
-        if self.spill is None or tensor.dtype == ir.DataType.STRING:
-            return tensor
-        return self.spill.keep(tensor)
+        array = np.asarray(data)
+        if array.dtype.kind in "OSU":
+            items = [s.encode() if isinstance(s, str) else s for s in array.ravel().tolist()]
+            return ir.StringTensor(np.array(items, object).reshape(array.shape))
+        # A slice would keep the whole of its weight in memory.
+        is_part = isinstance(array.base, np.ndarray) and array.base.nbytes > array.nbytes
+        tensor = ir.Tensor(np.array(array, order="C", copy=is_part or None))
+        return tensor if self.spill is None else self.spill.keep(tensor)
 
     def integers(self, values: Iterable[int]) -> ir.Value:
         return self.constant(np.array(list(values), np.int64))
@@ -209,9 +213,10 @@ class Editor:
 
     # Changing
 
-    def replace(self, node: ir.Node, replacements: Sequence[ir.Value | None]) -> None:
-        """Make the readers of the node's outputs read `replacements`, and remove what is unused."""
-        for old, new in zip(node.outputs, replacements, strict=False):
+    def replace(self, node: ir.Node, result: ir.Value | Sequence[ir.Value | None]) -> None:
+        """Make the readers of the node's outputs read `result`, and remove what is unused."""
+        values = [result] if isinstance(result, ir.Value) else result
+        for old, new in zip(node.outputs, values, strict=False):
             if new is not None and reader_count(old):
                 self._redirect(old, new)
         self.discard_unused(node.outputs)
@@ -299,15 +304,6 @@ class Editor:
         for reader, index in old.uses():
             replace_input(reader, index, new)
         old.replace_all_uses_with(new, replace_graph_outputs=True)
-
-
-def _as_tensor(array: Array) -> ir.TensorProtocol:
-    if array.dtype.kind not in "OSU":
-        # A slice would keep the whole of its weight in memory.
-        is_part = isinstance(array.base, np.ndarray) and array.base.nbytes > array.nbytes
-        return ir.Tensor(np.array(array, order="C", copy=is_part or None))
-    encoded = [item.encode() if isinstance(item, str) else item for item in array.ravel().tolist()]
-    return ir.StringTensor(np.array(encoded, object).reshape(array.shape))
 
 
 def _as_attribute(name: str, value: Any) -> ir.Attr:

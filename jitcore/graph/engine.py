@@ -10,7 +10,7 @@ from jitcore.errors import JitcoreError
 from jitcore.findings import Finding
 from jitcore.findings.graph import RuleFailure
 from jitcore.graph.editor import Editor
-from jitcore.graph.nodes import is_op, reader_count, walk
+from jitcore.graph.nodes import reader_count, walk
 
 Replacement = ir.Value | Sequence[ir.Value | None] | None
 Rule = Callable[[ir.Node, Editor], Replacement]
@@ -113,12 +113,8 @@ class RuleSet:
             if rule.__name__ in disabled:
                 continue
             editor.move_to(node)
-            result = _guarded(rule, node, editor)
-            if result is None:
-                continue
-            values = [result] if isinstance(result, ir.Value) else result
-            if _is_progress(node, values, editor):
-                editor.replace(node, values)
+            if (result := _guarded(rule, node, editor)) is not None:
+                editor.replace(node, result)
                 return rule.__name__
         editor.move_to(node)
         return None
@@ -135,10 +131,3 @@ def _guarded(rule: Callable[..., _T], *arguments: object) -> _T:
         raise  # a weight that cannot be read, say, which is no fault of the rule
     except _BUGS as error:
         raise RuleFault(rule.__name__, RuleFailure.RAISED(error=repr(error))) from error
-
-
-def _is_progress(node: ir.Node, values: Sequence[ir.Value | None], editor: Editor) -> bool:
-    """False for removing an Identity that the editor would insert again, to name an output."""
-    if not is_op(node, "Identity") or values[0] is None or values[0] is not node.inputs[0]:
-        return True
-    return editor.can_bypass(node.outputs[0], values[0])

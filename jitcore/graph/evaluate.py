@@ -6,7 +6,6 @@ with limits on its time and memory, and stays unfolded if it fails there.
 
 import dataclasses
 from collections.abc import Mapping
-from typing import NamedTuple
 from weakref import WeakSet
 
 import numpy as np
@@ -14,10 +13,19 @@ import onnx
 import onnx_ir as ir
 from onnx import helper, numpy_helper
 
-from jitcore.graph.arrays import BAD_INPUT, CALCULATORS, MOVERS, is_native
+from jitcore.graph.arrays import (
+    BAD_INPUT,
+    CALCULATORS,
+    MOVERS,
+    Inputs,
+    Kernel,
+    Undefined,
+    is_native,
+)
 from jitcore.graph.hazards import is_quick, is_undefined_division, may_grow
 from jitcore.graph.nodes import Array, constant, is_op, opset_ids, optional, subgraphs_of
-from jitcore.graph.operators import RANDOM
+from jitcore.graph.operators import RANDOM, VIEWS
+from jitcore.graph.shapes import shape_given
 from jitcore.runtime import Fault, Limits, RunError, Runtime
 
 _MAX_LOOP_TURNS = 10_000
@@ -25,14 +33,6 @@ _MAX_LOOP_TURNS = 10_000
 _MAX_SECONDS = 10
 _MAX_FAULTS = 3  # after this many crashes or timeouts, no more nodes are sent to a worker
 _WORKING_BYTES = 256 << 20
-
-
-class SizeLimit(NamedTuple):
-    """The most bytes that a node's outputs may take."""
-
-    nbytes: int
-    is_met: bool
-    """Whether the inferred shapes already prove that they fit."""
 
 
 def is_deterministic(node: ir.Node) -> bool:
@@ -66,26 +66,27 @@ class ConstantEvaluator:
         self._faults = 0
 
     def evaluate(
-        self, node: ir.Node, known: Mapping[ir.Value, Array], limit: SizeLimit
+        self, node: ir.Node, known: Mapping[ir.Value, Array], most_bytes: int, *, fits: bool
     ) -> list[Array | None] | None:
         """Return one array for each output in use, or None if the node cannot be computed.
 
         `known` holds every value that the node reads, those that its subgraphs capture included.
+        `fits` says that inferred shapes already prove the outputs to be within `most_bytes`.
         """
         inputs = [None if value is None else known[value] for value in node.inputs]
         if is_undefined_division(node, inputs):
             return None
-        fits = limit.is_met or not may_grow(node, inputs, limit.nbytes)
+        fits = fits or not may_grow(node, inputs, most_bytes)
         if fits and (result := _in_numpy(node, inputs)) is not None:
             return [result]
         if fits and is_quick(node, inputs):
             return self._in_runtime(node, known, None)
         if node in self._failed or self._faults >= _MAX_FAULTS:
             return None
-        memory = _WORKING_BYTES + 4 * (limit.nbytes + sum(a.nbytes for a in known.values()))
+        memory = _WORKING_BYTES + 4 * (most_bytes + sum(a.nbytes for a in known.values()))
         limits = Limits(most_seconds=_MAX_SECONDS, memory_bytes=memory)
         results = self._in_runtime(node, known, limits)
-        if results is None or sum(a.nbytes for a in results if a is not None) > limit.nbytes:
+        if results is None or sum(a.nbytes for a in results if a is not None) > most_bytes:
             self._failed.add(node)
             return None
         return results
@@ -111,8 +112,8 @@ class ConstantEvaluator:
         return [results.get(value.name or "") for value in node.outputs]
 
 
-def _in_numpy(node: ir.Node, inputs: list[Array | None]) -> Array | None:
-    kernel = MOVERS.get(node.op_type)
+def _in_numpy(node: ir.Node, inputs: Inputs) -> Array | None:
+    kernel: Kernel | None = _view if node.op_type in VIEWS else MOVERS.get(node.op_type)
     if kernel is None and all(array is not None and is_native(array.dtype) for array in inputs):
         kernel = CALCULATORS.get(node.op_type)
     if kernel is None or node.domain:
@@ -122,6 +123,12 @@ def _in_numpy(node: ir.Node, inputs: list[Array | None]) -> Array | None:
             return np.asarray(kernel(node, *inputs))
     except (*BAD_INPUT, MemoryError):
         return None
+
+
+def _view(node: ir.Node, data: Array, *rest: Array | None) -> Array:
+    if (shape := shape_given(node, [data, *rest])) is None:
+        raise Undefined("left to onnxruntime")
+    return data.reshape(shape)
 
 
 def _as_model(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from jitcore.graph.dims import Dim, Shape
+from jitcore.graph.dims import Dim, Shape, fixed
 from jitcore.graph.nodes import Array
 
 MAX_CONTENT = 64
@@ -32,17 +32,15 @@ class Fact:
 
     @property
     def static_shape(self) -> tuple[int, ...] | None:
-        if self.shape is None:
-            return None
-        sizes = tuple(dim for dim in self.shape if isinstance(dim, int))
-        return sizes if len(sizes) == len(self.shape) else None
+        sizes = fixed(self.shape)
+        return None if sizes is None else tuple(sizes)
 
     @property
     def nbytes(self) -> int | None:
         sizes = self.static_shape
-        if sizes is None or self.dtype in (None, ir.DataType.STRING, ir.DataType.UNDEFINED):
+        if sizes is None or not self.dtype or self.dtype == ir.DataType.STRING:
             return None
-        return math.ceil(math.prod(sizes) * self.dtype.itemsize) if self.dtype else None
+        return math.ceil(math.prod(sizes) * self.dtype.itemsize)
 
     @property
     def elements(self) -> list[Dim] | None:
@@ -51,11 +49,7 @@ class Fact:
     @property
     def integers(self) -> list[int] | None:
         """The elements, if none is symbolic."""
-        elements = self.elements
-        if elements is None:
-            return None
-        numbers = [element for element in elements if isinstance(element, int)]
-        return numbers if len(numbers) == len(elements) else None
+        return fixed(self.elements)
 
 
 def fact_of_tensor(tensor: ir.TensorProtocol) -> Fact:

@@ -1,29 +1,27 @@
 """Which constant nodes could crash, stall or exhaust the process that computes them."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
 
-from jitcore.graph.arrays import BAD_INPUT
-from jitcore.graph.nodes import Array, attribute, is_op
-from jitcore.graph.operators import ARITHMETIC, COMPARISONS, REDUCTIONS, SOFTMAXES, UNARY
+from jitcore.graph.arrays import BAD_INPUT, Inputs
+from jitcore.graph.nodes import attribute, is_op
+from jitcore.graph.operators import BROADCASTING, REDUCTIONS, SOFTMAXES, UNARY, VIEWS
+from jitcore.graph.shapes import shape_given
 
-Inputs = Sequence[Array | None]
-
-_BROADCASTING = ARITHMETIC | COMPARISONS | {"Where"}
 # Their outputs are at most a few times as large as their inputs.
 _BOUNDED_OUTPUT = UNARY.union(
     REDUCTIONS,
     SOFTMAXES,
-    ("ArgMax", "ArgMin", "Cast", "CastLike", "Clip", "Compress", "CumSum", "EyeLike", "Flatten"),
-    ("GatherElements", "IsInf", "IsNaN", "NonZero", "QuantizeLinear", "Reshape", "ScatterElements"),
-    ("ScatterND", "Shape", "Size", "Slice", "Split", "Squeeze", "Transpose", "Trilu", "Unsqueeze"),
+    VIEWS,
+    ("ArgMax", "ArgMin", "Cast", "CastLike", "Clip", "Compress", "CumSum", "EyeLike"),
+    ("GatherElements", "IsInf", "IsNaN", "NonZero", "QuantizeLinear", "ScatterElements"),
+    ("ScatterND", "Shape", "Size", "Slice", "Split", "Transpose", "Trilu"),
 )
 # Their time is proportional to the size of their inputs and outputs.
 _LINEAR_TIME = _BOUNDED_OUTPUT.union(
-    _BROADCASTING, ("Concat", "ConstantOfShape", "Expand", "Gather", "Range", "Tile")
+    BROADCASTING, ("Concat", "ConstantOfShape", "Expand", "Gather", "Range", "Tile")
 )
 _MAX_PRODUCT_ELEMENTS = 1 << 20
 _WIDEST_ELEMENT = 8
@@ -49,26 +47,17 @@ def may_grow(node: ir.Node, inputs: Inputs, nbytes: int) -> bool:
     if node.op_type in _BOUNDED_OUTPUT:
         return False
     try:
-        return not _elements(node, arrays) * _WIDEST_ELEMENT <= nbytes
+        return not _output_elements(node, inputs) * _WIDEST_ELEMENT <= nbytes
     except BAD_INPUT:
         return True
 
 
-def _elements(node: ir.Node, arrays: Sequence[Array]) -> float:
-    match node.op_type, arrays:
-        case "Concat", _:
-            return sum(array.size for array in arrays)
-        case "Gather", [data, indices]:
-            return int(data.size // data.shape[attribute(node, "axis", 0)] * indices.size)
-        case "Expand", [data, shape]:
-            return math.prod(np.broadcast_shapes(data.shape, tuple(shape.tolist())))
-        case "ConstantOfShape", [shape]:
-            return int(math.prod(shape.tolist()))
-        case "Range", [start, limit, delta]:
-            return float((limit.item() - start.item()) / delta.item())
-        case name, _ if name in _BROADCASTING:
-            return math.prod(np.broadcast_shapes(*(array.shape for array in arrays)))
-    return math.inf
+def _output_elements(node: ir.Node, inputs: Inputs) -> float:
+    if node.op_type == "Range":  # its shape rule follows integers only
+        start, limit, delta = (array.item() for array in inputs if array is not None)
+        return float((limit - start) / delta)
+    shape = shape_given(node, inputs)
+    return math.inf if shape is None else math.prod(shape)
 
 
 def is_quick(node: ir.Node, inputs: Inputs) -> bool:

@@ -11,7 +11,6 @@ import onnx_ir as ir
 from onnx import helper
 
 from jitcore.graph import dims
-from jitcore.graph.arrays import BAD_INPUT
 from jitcore.graph.contents import content_of
 from jitcore.graph.dims import Dim
 from jitcore.graph.evaluate import may_fold
@@ -27,7 +26,7 @@ from jitcore.graph.nodes import (
     tensor_of,
 )
 from jitcore.graph.operators import schema
-from jitcore.graph.shapes import SHAPE_RULES, Call, element_type
+from jitcore.graph.shapes import SHAPE_RULES, Call, element_type, output_shape
 
 
 class Inference:
@@ -192,13 +191,7 @@ def _dtype(value: ir.Value) -> ir.DataType | None:
 
 
 def _by_rule(call: Call) -> Fact:
-    try:
-        shape = SHAPE_RULES[call.node.op_type](call)
-    except BAD_INPUT:
-        shape = None
-    if shape is None or any(isinstance(dim, int) and dim < 0 for dim in shape):
-        return Fact(element_type(call))
-    fact = Fact(element_type(call), tuple(shape))
+    fact = Fact(element_type(call), output_shape(call))
     content = content_of(call.node, call.inputs, fact)
     return fact if content is None else Fact(fact.dtype, fact.shape, content)
 

@@ -5,13 +5,12 @@ each call, and has no limit on the size of the result.
 """
 
 import graphlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import onnx_ir as ir
 
 from jitcore.errors import InvalidModel
 from jitcore.graph.editor import MAX_GROWTH, Editor
-from jitcore.graph.names import Names
 from jitcore.graph.nodes import bodies_of, is_op, subgraphs_of, walk
 from jitcore.io.decode import MAX_SUBGRAPH_DEPTH
 
@@ -19,33 +18,24 @@ MAX_INLINED_NODES = 1_000_000
 _ALWAYS_INLINED_NODES = 50_000
 _MAX_EXPANSION = 200  # times the stored nodes: a real model calls a function once a layer
 
-
-class _SharedWeights:
-    """Holds the functions' large constants in the main graph, so that all calls share each."""
-
-    def __init__(self, editor: Editor) -> None:
-        self._editor = editor
-        self._values: dict[int, ir.Value] = {}  # a value keeps its tensor, and so the id, alive
-
-    def shared(self, value: ir.Value, tensor: ir.TensorProtocol | None) -> ir.Value | None:
-        if tensor is None or tensor.nbytes <= MAX_GROWTH:
-            return None
-        held = self._values.get(id(tensor))
-        if held is None or not held.is_initializer():
-            name = self._editor.names.fresh(value.name or "c")
-            held = self._values[id(tensor)] = ir.Value(name=name, const_value=tensor)
-            self._editor.model.graph.register_initializer(held)
-        return held
+_Measures = Mapping[ir.OperatorIdentifier, int]
 
 
 class _Copier:
-    """Copies nodes under fresh names. `bound` maps values to copies; outer values stay."""
+    """Copies nodes under fresh names. `bound` maps values to copies; outer values stay.
+
+    With `weights`, a large constant moves to the main graph, where all calls share it. Its key is
+    the id of its tensor, which the value keeps alive.
+    """
 
     def __init__(
-        self, names: Names, arguments: Mapping[str, ir.Attr], weights: _SharedWeights | None = None
+        self,
+        editor: Editor,
+        arguments: Mapping[str, ir.Attr],
+        weights: dict[int, ir.Value] | None = None,
     ) -> None:
         self.bound: dict[ir.Value | None, ir.Value | None] = {}
-        self._names, self._arguments, self._weights = names, arguments, weights
+        self._editor, self._arguments, self._weights = editor, arguments, weights
 
     def nodes(self, nodes: Iterable[ir.Node]) -> list[ir.Node]:
         return [self._node(node) for node in nodes if not self._shares_constant(node)]
@@ -58,9 +48,15 @@ class _Copier:
     def _shares(self, value: ir.Value, tensor: ir.TensorProtocol | None) -> bool:
         if self._weights is None or value.is_graph_input() or value.is_graph_output():
             return False
-        if (shared := self._weights.shared(value, tensor)) is not None:
-            self.bound[value] = shared
-        return shared is not None
+        if tensor is None or tensor.nbytes <= MAX_GROWTH:
+            return False
+        shared = self._weights.get(id(tensor))
+        if shared is None or not shared.is_initializer():
+            name = self._editor.names.fresh(value.name or "c")
+            shared = self._weights[id(tensor)] = ir.Value(name=name, const_value=tensor)
+            self._editor.model.graph.register_initializer(shared)
+        self.bound[value] = shared
+        return True
 
     def _node(self, node: ir.Node) -> ir.Node:
         return ir.Node(
@@ -70,12 +66,12 @@ class _Copier:
             list(filter(None, map(self._attribute, node.attributes.values()))),
             overload=node.overload,
             outputs=list(map(self._value, node.outputs)),
-            name=node.name and self._names.fresh(node.name),
+            name=node.name and self._editor.names.fresh(node.name),
         )
 
     def _value(self, value: ir.Value) -> ir.Value:
         if (copy := self.bound.get(value)) is None:
-            name = value.name and self._names.fresh(value.name)
+            name = value.name and self._editor.names.fresh(value.name)
             copy = self.bound[value] = ir.Value(name=name, const_value=value.const_value)
             if value.is_graph_input() or value.is_graph_output():
                 copy.type = value.type
@@ -94,7 +90,7 @@ class _Copier:
         return held
 
     def _graph(self, graph: ir.Graph) -> ir.Graph:
-        inner = _Copier(self._names, self._arguments, self._weights)
+        inner = _Copier(self._editor, self._arguments, self._weights)
         inner.bound = dict(self.bound)
         inputs = list(map(inner._value, graph.inputs))
         initializers = [
@@ -109,7 +105,7 @@ class _Copier:
 
 def splice_branch(branch: ir.Graph, editor: Editor) -> list[ir.Value | None] | None:
     """Build the branch's nodes at the anchor and return its outputs."""
-    copier = _Copier(editor.names, {})
+    copier = _Copier(editor, {})
     for value in branch.initializers.values():
         if value.const_value is None:
             return None  # sparse
@@ -124,7 +120,7 @@ def inline_functions(editor: Editor) -> int:
     model, calls = editor.model, 0
     if not model.functions or not can_inline(model):
         return 0
-    pending, weights = list(walk(model.graph)), _SharedWeights(editor)
+    pending, weights = list(walk(model.graph)), dict[int, ir.Value]()
     while pending:
         call = pending.pop()
         function = model.functions.get(call.op_identifier())
@@ -133,7 +129,7 @@ def inline_functions(editor: Editor) -> int:
         for domain, version in function.opset_imports.items():
             model.opset_imports.setdefault(domain, version)
         editor.move_to(call)
-        copier = _Copier(editor.names, {**function.attributes, **call.attributes}, weights)
+        copier = _Copier(editor, {**function.attributes, **call.attributes}, weights)
         copier.bound = dict.fromkeys(function.inputs)
         copier.bound.update(zip(function.inputs, call.inputs, strict=False))
         for node in copier.nodes(function):
@@ -151,44 +147,40 @@ def can_inline(model: ir.Model) -> bool:
     """Whether the inlined model would be of a size to work on, and shallow enough to be read."""
     stored = sum(1 for body in bodies_of(model) for _ in walk(body))
     most = min(max(_ALWAYS_INLINED_NODES, _MAX_EXPANSION * stored), MAX_INLINED_NODES)
-    return inlined_size(model) <= most and _inlined_depth(model) <= MAX_SUBGRAPH_DEPTH
+    return inlined_size(model) <= most and _once_inlined(model, _depth) <= MAX_SUBGRAPH_DEPTH
 
 
 def inlined_size(model: ir.Model) -> int:
     """The number of nodes once every call is inlined, which nesting can make exponential."""
-    sizes: dict[ir.OperatorIdentifier, int] = {}
-
-    def size(graph: ir.Graph) -> int:
-        return sum(sizes.get(node.op_identifier(), 1) for node in walk(graph))
-
-    for key in _callees_first(model):
-        sizes[key] = size(model.functions[key].graph) or 1  # even an empty call takes work
-    return size(model.graph)
+    return _once_inlined(model, _size)
 
 
-def _inlined_depth(model: ir.Model) -> int:
-    depths: dict[ir.OperatorIdentifier, int] = {}
+def _size(graph: ir.Graph, callees: _Measures) -> int:
+    nodes = sum(callees.get(node.op_identifier(), 1) for node in walk(graph))
+    return nodes or 1  # even an empty call takes work
 
-    def depth(graph: ir.Graph) -> int:
-        return max(map(below, graph), default=0)
 
+def _depth(graph: ir.Graph, callees: _Measures) -> int:
     def below(node: ir.Node) -> int:
-        own = max((1 + depth(graph) for graph in subgraphs_of(node)), default=0)
-        return own + depths.get(node.op_identifier(), 0)
+        own = max((1 + _depth(inner, callees) for inner in subgraphs_of(node)), default=0)
+        return own + callees.get(node.op_identifier(), 0)
 
-    for key in _callees_first(model):
-        depths[key] = depth(model.functions[key].graph)
-    return depth(model.graph)
+    return max(map(below, graph), default=0)
 
 
-def _callees_first(model: ir.Model) -> list[ir.OperatorIdentifier]:
+def _once_inlined(model: ir.Model, measure: Callable[[ir.Graph, _Measures], int]) -> int:
+    """Measure each function after those that it calls, and then the main graph."""
     callees = {
         key: {node.op_identifier() for node in walk(function.graph)} & model.functions.keys()
         for key, function in model.functions.items()
     }
     try:
-        return list(graphlib.TopologicalSorter(callees).static_order())
+        order = list(graphlib.TopologicalSorter(callees).static_order())
     except graphlib.CycleError as error:
         raise InvalidModel(
             f"The model's function {error.args[1][0][1]!r} calls itself, which ONNX forbids."
         ) from error
+    measures: dict[ir.OperatorIdentifier, int] = {}
+    for key in order:
+        measures[key] = measure(model.functions[key].graph, measures)
+    return measure(model.graph, measures)

@@ -26,6 +26,11 @@ COMMUTATIVE = _names("Add And Equal Mul Or Xor")
 
 COMPARISONS = _names("Equal Greater GreaterOrEqual Less LessOrEqual")
 
+BROADCASTING = ARITHMETIC | COMPARISONS | {"Where"}
+
+VIEWS = _names("Flatten Reshape Squeeze Unsqueeze")
+"""The result has the elements of the first input, in the same order."""
+
 REDUCTIONS = _names("""
     ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd
     ReduceSum ReduceSumSquare

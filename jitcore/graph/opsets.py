@@ -13,7 +13,7 @@ from onnx import helper
 from jitcore.findings import Finding
 from jitcore.findings.graph import OpsetObstacle
 from jitcore.graph.editor import Editor
-from jitcore.graph.engine import Replacement
+from jitcore.graph.engine import Replacement, Rule
 from jitcore.graph.inlining import can_inline, inline_functions
 from jitcore.graph.nodes import (
     attribute,
@@ -26,9 +26,7 @@ from jitcore.graph.nodes import (
 )
 from jitcore.graph.operators import OLDEST_OPSET, REDUCTIONS, SOFTMAXES
 
-Adapter = Callable[[ir.Node, Editor], Replacement]
-
-_ADAPTERS: dict[str, list[tuple[int, Adapter]]] = defaultdict(list)
+_ADAPTERS: dict[str, list[tuple[int, Rule]]] = defaultdict(list)
 """For each operator whose form or meaning changed: the opsets that changed it, and its adapter."""
 
 # Experimental operators, which onnx has forgotten and onnxruntime runs up to opset 9.
@@ -89,7 +87,7 @@ def raise_opset(editor: Editor, opset: int) -> None:
             continue
         editor.move_to(node)
         if (result := due[0](node, editor)) is not None:
-            editor.replace(node, [result] if isinstance(result, ir.Value) else result)
+            editor.replace(node, result)
     editor.move_to(None)
 
 
@@ -117,8 +115,8 @@ def _is_redefined(node: ir.Node, old: int, new: int) -> bool:
     )
 
 
-def _changed_in(version: int, *op_types: str) -> Callable[[Adapter], Adapter]:
-    def register(adapter: Adapter) -> Adapter:
+def _changed_in(version: int, *op_types: str) -> Callable[[Rule], Rule]:
+    def register(adapter: Rule) -> Rule:
         for op_type in op_types:
             _ADAPTERS[op_type].append((version, adapter))
         return adapter

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from jitcore.graph import dims
-from jitcore.graph.arrays import END_OF_AXIS, Undefined, slice_bounds
+from jitcore.graph.arrays import BAD_INPUT, END_OF_AXIS, Inputs, Undefined, slice_bounds
 from jitcore.graph.dims import Dim, Shape
 from jitcore.graph.facts import MAX_CONTENT, Fact
-from jitcore.graph.nodes import attribute
-from jitcore.graph.operators import ARITHMETIC, COMPARISONS, REDUCTIONS, SOFTMAXES, UNARY
+from jitcore.graph.nodes import Array, attribute
+from jitcore.graph.operators import BROADCASTING, COMPARISONS, REDUCTIONS, SOFTMAXES, UNARY
 
 
 @dataclass(frozen=True)
@@ -43,15 +43,12 @@ class Call:
         """The list in an input, or in the attribute that stands for it in older opsets."""
         if not self.has(index):
             return list(attribute(self.node, name, ()))
-        elements = self.fact(index).elements
-        if elements is not None:
-            return elements
-        raise Undefined("the elements are not known")
+        if (elements := self.fact(index).elements) is None:
+            raise Undefined("the elements are not known")
+        return elements
 
     def integers(self, index: int, name: str = "") -> list[int]:
-        elements = self.elements(index, name)
-        numbers = [element for element in elements if isinstance(element, int)]
-        if len(numbers) != len(elements):
+        if (numbers := dims.fixed(self.elements(index, name))) is None:
             raise Undefined("an element is symbolic")
         return numbers
 
@@ -80,6 +77,28 @@ def _shape_of(*op_types: str) -> Callable[[ShapeRule], ShapeRule]:
     return register
 
 
+def output_shape(call: Call) -> Shape | None:
+    """The shape of the first output, if the operator has a rule and that can tell."""
+    rule = None if call.node.domain else SHAPE_RULES.get(call.node.op_type)
+    try:
+        shape = rule(call) if rule else None
+    except BAD_INPUT:
+        return None
+    if shape is None or any(isinstance(dim, int) and dim < 0 for dim in shape):
+        return None
+    return tuple(shape)
+
+
+def shape_given(node: ir.Node, inputs: Inputs) -> list[int] | None:
+    """`output_shape` where the inputs are at hand, which may tell more than their facts did."""
+
+    def fact(array: Array) -> Fact:
+        is_list = array.dtype.kind == "i" and array.size <= MAX_CONTENT
+        return Fact(shape=array.shape, content=array.astype(object) if is_list else None)
+
+    return dims.fixed(output_shape(Call(node, [a if a is None else fact(a) for a in inputs])))
+
+
 def element_type(call: Call) -> ir.DataType | None:
     """The type of the first output, for the operators in SHAPE_RULES."""
     op = call.node.op_type
@@ -102,7 +121,7 @@ def _unchanged(call: Call) -> Shape:
     return call.shape()
 
 
-@_shape_of(*ARITHMETIC, *COMPARISONS, "Where")
+@_shape_of(*BROADCASTING)
 def _broadcast(call: Call) -> Shape:
     return dims.broadcast_shapes(*map(call.shape, range(len(call.inputs))))
 

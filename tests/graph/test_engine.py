@@ -1,7 +1,7 @@
 import pytest
 
 from jitcore.graph.engine import RuleFault, RuleSet
-from jitcore.io.models import to_proto
+from jitcore.io.writing import to_proto
 from tests.graphs import editor_of, ops
 from tests.traps.kit import build, f32
 

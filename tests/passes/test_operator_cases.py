@@ -10,7 +10,7 @@ from onnx.backend.test.case.node import collect_testcases
 
 import jitcore
 from jitcore.graph.evaluate import is_deterministic
-from jitcore.io.models import from_proto
+from jitcore.io.reading import from_proto
 from jitcore.runtime import RunError, Runtime
 from tests.graphs import editor_of, ops
 

@@ -12,12 +12,10 @@ from jitcore.passes.rules import (
     attention,
     duplicates,
     folding,
-    gathers,
     noops,
     norms,
     padding,
     products,
-    regions,
     reshapes,
     rotary,
     shape_chains,
@@ -39,7 +37,6 @@ FUSION = RuleSet(
     padding.FUSION,
     RESHAPES,
     slices.FUSION,
-    gathers.FUSION,
     arithmetic.FUSION,
 )
-LAYOUT = RuleSet(products.LAYOUT, transposes.LAYOUT, regions.LAYOUT)
+LAYOUT = RuleSet(products.LAYOUT, transposes.LAYOUT)

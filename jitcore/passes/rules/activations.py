@@ -7,8 +7,8 @@ import onnx_ir as ir
 
 from jitcore.graph.editor import Editor
 from jitcore.graph.engine import Replacement, RuleSet
-from jitcore.graph.nodes import attribute, exclusively_from, operand, optional, produced_by
-from jitcore.passes.rules.match import FUSED_FLOATS, either_order, scalar, scaled, with_number
+from jitcore.graph.nodes import attribute, exclusively_from, operand, produced_by
+from jitcore.passes.rules.match import FUSED_FLOATS, bounds_of, other_operand, scaled, with_number
 
 FUSION = RuleSet()
 
@@ -55,10 +55,8 @@ def _gelu(node: ir.Node, g: Editor) -> tuple[ir.Value, str] | None:
     """x / 2 * (1 + erf(x / √2)), or with tanh(√(2 / π) * (x + 0.044715 x³)) for the erf."""
     factors, number = _product(node, g)
     for x, gate in (factors, factors[::-1]) if len(factors) == 2 and number == 0.5 else ():
-        curve = exclusively_from(
-            with_number(exclusively_from(gate, "Add"), "Add", 1, g), "Erf", "Tanh"
-        )
-        if curve is None:
+        shifted = with_number(exclusively_from(gate, "Add"), "Add", 1, g)
+        if (curve := exclusively_from(shifted, "Erf", "Tanh")) is None:
             continue
         inner, slope = _factors_of(operand(curve, 0), g)
         if curve.op_type == "Erf" and inner == [x] and _equals(slope, math.sqrt(0.5), x, g):
@@ -77,7 +75,7 @@ def _is_cubic(factors: list[ir.Value], x: ir.Value, g: Editor) -> bool:
     if len(factors) == 2:
         term, degree = with_number(total, "Add", 1, g), 2
     else:
-        term, degree = next((b for a, b in either_order(total) if a is x), None), 3
+        term, degree = other_operand(total, x), 3
     powers, number = _factors_of(term, g) if term else ([], 1.0)
     is_power = len(powers) == 1 and with_number(powers[0].producer(), "Pow", degree, g) is x
     return (is_power or powers == [x] * degree) and _equals(number, 0.044715, x, g)
@@ -92,10 +90,8 @@ def _hard_swish(node: ir.Node, g: Editor) -> ir.Value | None:
             if (number, offset) == (1, 0.5) and _equals(slope, 1 / 6, x, g):
                 return x
         elif (clip := exclusively_from(gate, "Clip")) and _equals(number, 1 / 6, x, g):
-            low = attribute(clip, "min", scalar(optional(clip, 1)))
-            high = attribute(clip, "max", scalar(optional(clip, 2)))
             shifted = with_number(produced_by(clip.inputs[0], "Add"), "Add", 3, g)
-            if (low, high) == (0, 6) and shifted is x:
+            if bounds_of(clip) == (0, 6) and shifted is x:
                 return x
     return None
 

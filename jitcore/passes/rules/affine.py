@@ -19,13 +19,13 @@ from jitcore.graph.nodes import (
     reader_count,
     tensor_of,
 )
+from jitcore.graph.operators import VIEWS
 from jitcore.passes.rules.activations import ends_activation
 from jitcore.passes.rules.match import FLOATS, either_order, scaled
 
 FUSION = RuleSet()
 
 _LAYERS = ("BatchNormalization", "Conv", "ConvTranspose", "Gemm", "MatMul")
-_MOVERS = ("Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 _MAX_MOVERS = 4
 
 
@@ -67,8 +67,7 @@ def _layer_of(node: ir.Node, g: Editor, bias: ir.Value | None = None) -> _Layer 
 def _layer_before(value: ir.Value | None, g: Editor) -> _Layer | None:
     if node := exclusively_from(value, *_LAYERS):
         return _layer_of(node, g)
-    add = exclusively_from(value, "Add")
-    for product, bias in either_order(add) if add else ():
+    for product, bias in either_order(exclusively_from(value, "Add")):
         node = exclusively_from(product, "MatMul")
         layer = node and _layer_of(node, g, bias)
         if layer and _per_channel(bias, layer) is not None:
@@ -161,7 +160,7 @@ def _rebuilt(
             exact = old * scale + shift + np.zeros(layer.channels)
         if (new_biases := _rounded(exact, weights)) is None:
             return None
-        is_own = bias is not None and biases is not None and reader_count(bias) == 1
+        is_own = bias is not None and reader_count(bias) == 1
         added += new_biases.nbytes - (biases.nbytes if is_own and biases is not None else 0)
         changes = {"beta": None}
     if not g.affords(added - freed):
@@ -203,7 +202,7 @@ def batch_norm_into_layer(node: ir.Node, g: Editor) -> Replacement:
 
 @FUSION.on("Add", "Sub", "Mul", "Div")
 def constant_into_layer(node: ir.Node, g: Editor) -> Replacement:
-    for y, other in list(either_order(node))[: 1 if node.op_type == "Div" else 2]:
+    for y, other in either_order(node)[: 1 if node.op_type == "Div" else 2]:
         layer = _layer_before(y, g) if tensor_of(other) is not None else None
         if layer is None or (numbers := _per_channel(other, layer)) is None:
             continue
@@ -226,7 +225,7 @@ def factor_into_earlier_layer(node: ir.Node, g: Editor) -> Replacement:
     if found is None:
         return None
     value, movers = found[0], list[ir.Node]()
-    while len(movers) < _MAX_MOVERS and (mover := exclusively_from(value, *_MOVERS)):
+    while len(movers) < _MAX_MOVERS and (mover := exclusively_from(value, *VIEWS, "Transpose")):
         movers.append(mover)
         value = operand(mover, 0)
     layer = _layer_before(value, g) if movers else None

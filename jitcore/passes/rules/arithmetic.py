@@ -6,9 +6,9 @@ import onnx_ir as ir
 from jitcore.graph.arrays import is_native
 from jitcore.graph.editor import Editor
 from jitcore.graph.engine import Replacement, RuleSet
-from jitcore.graph.nodes import attribute, exclusively_from, operand, optional, produced_by
+from jitcore.graph.nodes import exclusively_from, operand, produced_by
 from jitcore.passes.rules.activations import ends_activation
-from jitcore.passes.rules.match import FLOATS, either_order, is_number, scalar, scaled
+from jitcore.passes.rules.match import FLOATS, bounds_of, either_order, is_number, scaled
 
 FUSION = RuleSet()
 
@@ -67,22 +67,10 @@ def where_not(node: ir.Node, g: Editor) -> Replacement:
     return g.like(node, negation.inputs[0], node.inputs[2], node.inputs[1]).outputs
 
 
-def _bounds_of(node: ir.Node) -> tuple[float, float] | None:
-    """The constant limits of a Clip or a Relu."""
-    if node.op_type == "Relu":
-        return 0, np.inf
-    limits = []
-    for index, name, default in ((1, "min", -np.inf), (2, "max", np.inf)):
-        given = optional(node, index)
-        limits.append(attribute(node, name, default) if given is None else scalar(given))
-    low, high = limits
-    return (low, high) if low is not None and high is not None and low <= high else None
-
-
 @FUSION.on("Clip", "Relu")
 def clip_chain(node: ir.Node, g: Editor) -> Replacement:
     first, dtype = exclusively_from(node.inputs[0], "Clip", "Relu"), g.fact(node.inputs[0]).dtype
-    inner, outer = first and _bounds_of(first), _bounds_of(node)
+    inner, outer = first and bounds_of(first), bounds_of(node)
     if first is None or not inner or not outer or dtype is None or dtype not in FLOATS:
         return None
     low, high = (float(np.clip(limit, *outer)) for limit in inner)

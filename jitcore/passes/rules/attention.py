@@ -19,8 +19,8 @@ from jitcore.graph.nodes import (
 from jitcore.passes.rules.heads import SWAP_HEADS, size_of, unsplit
 from jitcore.passes.rules.match import (
     axis_of,
-    either_order,
     is_number,
+    other_operand,
     permutation,
     scalar,
     scaled,
@@ -92,12 +92,11 @@ def _unscaled(value: ir.Value, g: Editor) -> tuple[ir.Value, float]:
 
 def _mask_fits(node: ir.Node, inner: ir.Value, scores: Shape, g: Editor) -> bool:
     """Whether broadcasting with the mask leaves the scores' shape, but for the last axis."""
-    for value in node.inputs:
-        shape = g.fact(value).shape
-        if value is not inner and (shape is None or len(shape) > 4):
+    for shape in (g.fact(value).shape for value in node.inputs if value is not inner):
+        if shape is None or len(shape) > 4:
             return False
-        pairs = zip((shape or ())[-2::-1], scores[::-1], strict=False)
-        if value is not inner and not all(size in (1, wanted) for size, wanted in pairs):
+        pairs = zip(shape[-2::-1], scores[::-1], strict=False)
+        if not all(size in (1, wanted) for size, wanted in pairs):
             return False
     return True
 
@@ -106,7 +105,7 @@ def _mask(found: _Scores, value: ir.Value, g: Editor) -> ir.Value | None:
     total = None
     for node, inner in found.masks:
         if node.op_type == "Add":
-            term = next(other for scores, other in either_order(node) if scores is inner)
+            term = other_operand(node, inner)
         else:
             choices = (np.float32(0) if item is inner else item for item in node.inputs[1:])
             term = g.op("Where", node.inputs[0], *choices)
@@ -211,7 +210,7 @@ def key_value_cache(node: ir.Node, g: Editor) -> Replacement:
     inputs = node.inputs[0], key, value, optional(node, 3), past_key, past_value
     fused = g.named_after(g.node("Attention", inputs, node.attributes, 3).outputs[0], node)
     for join, present in zip(joins, (fused.producer() or node).outputs[1:], strict=True):
-        g.replace(join, [present])
+        g.replace(join, present)
     return fused
 
 

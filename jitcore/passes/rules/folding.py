@@ -7,7 +7,6 @@ import onnx_ir as ir
 
 from jitcore.graph.editor import MAX_GROWTH, Editor
 from jitcore.graph.engine import Replacement, RuleSet
-from jitcore.graph.evaluate import SizeLimit
 from jitcore.graph.inlining import splice_branch
 from jitcore.graph.nodes import Array, attribute, is_op, node_bytes, reader_count, reads, tensor_of
 from jitcore.passes.decoders import undoes_compression
@@ -128,8 +127,8 @@ def _compute(
     for node in nodes:
         known |= {v: leaves[v].numpy() for v in reads(node) if v in leaves and v not in known}
         sizes = [g.fact(output).nbytes for output in node.outputs if output.name]
-        limit = SizeLimit(scratch, is_met=None not in sizes and sum(filter(None, sizes)) <= scratch)
-        results = g.evaluator.evaluate(node, {value: known[value] for value in reads(node)}, limit)
+        fits = None not in sizes and sum(filter(None, sizes)) <= scratch
+        results = g.evaluator.evaluate(node, {v: known[v] for v in reads(node)}, scratch, fits=fits)
         if results is None:
             return None
         known = {v: array for v, array in known.items() if last_reader.get(v) is not node}

@@ -2,13 +2,13 @@
 
 import onnx_ir as ir
 
-from jitcore.graph.dims import Dim
 from jitcore.graph.editor import Editor
 from jitcore.graph.nodes import operand, produced_by
 from jitcore.passes.rules.match import axis_of, permutation
 
 SWAP_HEADS = [0, 2, 1, 3]
 _MAX_STEPS = 8
+_MAX_INPUTS = 64
 
 
 def unsplit(value: ir.Value | None, g: Editor) -> tuple[ir.Value, int] | None:
@@ -30,10 +30,10 @@ def size_of(value: ir.Value, axis: int, g: Editor, steps: int = _MAX_STEPS) -> i
     It is read from as far upstream as it can be, so that a later fusion can remove the value.
     """
     shape = g.fact(value).shape or ()
-    size: Dim = shape[axis]
+    size = shape[axis]
     if isinstance(size, int):
         return g.integers([size])
-    for given in g.model.graph.inputs[:64]:
+    for given in g.model.graph.inputs[:_MAX_INPUTS]:
         if size in (sizes := g.fact(given).shape or ()):
             return g.op("Shape", given, start=sizes.index(size), end=sizes.index(size) + 1)
     movers = ("Concat", "Expand", "Reshape", "Transpose", "Unsqueeze")

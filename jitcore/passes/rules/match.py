@@ -1,6 +1,6 @@
 """Helpers that rules match operands with. A constant must be exact: a close one is no match."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -16,15 +16,17 @@ FUSED_FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 """The types for which fused operators are built: some work in float32, and would round float64."""
 
 
-def either_order(node: ir.Node) -> Iterator[tuple[ir.Value, ir.Value]]:
-    """The two operands of a node, both ways round."""
-    yield operand(node, 0), operand(node, 1)
-    yield operand(node, 1), operand(node, 0)
+def either_order(node: ir.Node | None) -> list[tuple[ir.Value, ir.Value]]:
+    """The two operands of a node, both ways round. Nothing without a node."""
+    if node is None:
+        return []
+    a, b = operand(node, 0), operand(node, 1)
+    return [(a, b), (b, a)]
 
 
 def commuted(node: ir.Node) -> list[tuple[ir.Value, ir.Value]]:
     """The two operands of a node, and the other way round too if the operator commutes."""
-    return list(either_order(node))[: 2 if node.op_type in COMMUTATIVE else 1]
+    return either_order(node)[: 2 if node.op_type in COMMUTATIVE else 1]
 
 
 def scalar(value: ir.Value | None) -> float | None:
@@ -78,6 +80,11 @@ def with_number(node: ir.Node | None, op_type: str, wanted: float, g: Editor) ->
     return next((x for x, number in commuted(node) if is_number(number, wanted, x, g)), None)
 
 
+def other_operand(node: ir.Node | None, x: ir.Value | None) -> ir.Value | None:
+    """The operand beside `x`, if `x` is one of the node's two."""
+    return next((b for a, b in either_order(node) if a is x), None)
+
+
 def scaled(node: ir.Node | None, g: Editor) -> tuple[ir.Value, float] | None:
     """(x, factor), if the node multiplies or divides a float x by a finite, non-zero number."""
     if node is None or not is_op(node, "Mul", "Div"):
@@ -93,6 +100,20 @@ def integers(node: ir.Node, index: int, name: str, g: Editor) -> list[int] | Non
     """A list given as an input or, in older opsets, as an attribute. Empty if it is absent."""
     given = optional(node, index)
     return list(attribute(node, name, ())) if given is None else g.fact(given).integers
+
+
+def number_of(node: ir.Node, index: int, name: str, default: float) -> float | None:
+    """A constant number given as an input or, in older opsets, as an attribute."""
+    given = optional(node, index)
+    return attribute(node, name, default) if given is None else scalar(given)
+
+
+def bounds_of(node: ir.Node) -> tuple[float, float] | None:
+    """The constant limits of a Clip or a Relu."""
+    if node.op_type == "Relu":
+        return 0, np.inf
+    low, high = number_of(node, 1, "min", -np.inf), number_of(node, 2, "max", np.inf)
+    return (low, high) if low is not None and high is not None and low <= high else None
 
 
 def axis_of(node: ir.Node, g: Editor, default: int = 0) -> int | None:

@@ -29,7 +29,8 @@ _PASS_ON_ZEROS = UNARY | {"Cast", "Concat", "Div", "Gather", "Mul", "Reshape", "
 
 @DEAD_CODE.on("Identity")
 def identity(node: ir.Node, g: Editor) -> Replacement:
-    return node.inputs[0]
+    """One that only gives a graph output its name stays: the editor would insert it again."""
+    return node.inputs[0] if g.can_bypass(node.outputs[0], operand(node, 0)) else None
 
 
 @DEAD_CODE.on("Dropout")

@@ -40,7 +40,7 @@ def _root_mean_square(value: ir.Value, x: ir.Value, g: Editor) -> tuple[int, flo
     """(count of axes, epsilon), if the value is sqrt(mean(x²) + epsilon)."""
     root = exclusively_from(value, "Sqrt")
     total = root and exclusively_from(root.inputs[0], "Add")
-    for variance, number in either_order(total) if total else ():
+    for variance, number in either_order(total):
         epsilon, mean = scalar_beside(number, variance, g), _mean_of_last_axes(variance, g)
         square = mean and exclusively_from(mean[0], "Pow", "Mul")
         if epsilon is None or not mean or not square or reader_count(variance) > 1:

@@ -5,8 +5,8 @@ import onnx_ir as ir
 
 from jitcore.graph.editor import Editor
 from jitcore.graph.engine import Replacement, RuleSet
-from jitcore.graph.nodes import attribute, exclusively_from, optional, produced_by
-from jitcore.passes.rules.match import integers, scalar
+from jitcore.graph.nodes import attribute, exclusively_from, produced_by
+from jitcore.passes.rules.match import integers, number_of
 
 FUSION = RuleSet()
 
@@ -27,8 +27,7 @@ def pad_into_window(node: ir.Node, g: Editor) -> Replacement:
     pad, rank = exclusively_from(node.inputs[0], "Pad"), g.fact(node.outputs[0]).rank
     if pad is None or rank is None or attribute(pad, "mode", "constant") != "constant":
         return None
-    amounts, given = spread_pads(pad, rank, g), optional(pad, 2)
-    fill = attribute(pad, "value", 0) if given is None else scalar(given)
+    amounts, fill = spread_pads(pad, rank, g), number_of(pad, 2, "value", 0)
     if amounts is None or min(amounts) < 0 or any(amounts[:2] + amounts[rank : rank + 2]):
         return None
     own, mode = attribute(node, "pads", [0] * 2 * (rank - 2)), attribute(node, "auto_pad", "NOTSET")

@@ -4,6 +4,7 @@ import math
 
 import onnx_ir as ir
 
+from jitcore.graph.dims import fixed
 from jitcore.graph.editor import Editor
 from jitcore.graph.engine import Replacement, RuleSet
 from jitcore.graph.nodes import (
@@ -59,19 +60,13 @@ def transpose_into_weight(node: ir.Node, g: Editor) -> Replacement:
     """Flatten(Transpose(x)) @ w is Flatten(x) @ w with the rows of w reordered."""
     flatten = exclusively_from(node.inputs[0], "Flatten", "Reshape")
     transpose = flatten and exclusively_from(flatten.inputs[0], "Transpose")
-    if (
-        not flatten
-        or not transpose
-        or attribute(node, "transA")
-        or g.fact(node.inputs[1]).rank != 2
-    ):
+    if not flatten or not transpose or attribute(node, "transA"):
         return None
     perm, moved = permutation(transpose, g), g.fact(transpose.outputs[0]).shape
-    if not perm or perm[0] != 0 or moved is None:
+    if not perm or perm[0] != 0 or moved is None or g.fact(node.inputs[1]).rank != 2:
         return None
-    sizes = [size for size in moved[1:] if isinstance(size, int)]
-    flat = (moved[0], math.prod(sizes))
-    if len(sizes) != len(moved) - 1 or g.fact(flatten.outputs[0]).shape != flat:
+    sizes = fixed(moved[1:])
+    if sizes is None or g.fact(flatten.outputs[0]).shape != (moved[0], math.prod(sizes)):
         return None
     weight, flipped = operand(node, 1), attribute(node, "transB")
     if reader_count(weight) > 1 or (weights := constant(weight)) is None:

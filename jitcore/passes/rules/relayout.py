@@ -11,14 +11,13 @@ import onnx_ir as ir
 
 from jitcore.graph.editor import Editor
 from jitcore.graph.nodes import attribute, constant, is_op, only_reader, optional, tensor_of
-from jitcore.graph.operators import ARITHMETIC, COMPARISONS, REDUCTIONS, SOFTMAXES, UNARY
+from jitcore.graph.operators import BROADCASTING, REDUCTIONS, SOFTMAXES, UNARY
 from jitcore.passes.rules.match import integers
 from jitcore.passes.rules.padding import spread_pads
 
-_ELEMENTWISE = ARITHMETIC | COMPARISONS | {"Where"}
 _ONE_OPERAND = (UNARY - {"Identity"}) | {"Cast", "Clip", "IsInf", "IsNaN"}
 _AXIS_DEFAULTS = {"Concat": 0, "Split": 0, "ArgMax": 0, "ArgMin": 0, **dict.fromkeys(SOFTMAXES, -1)}
-_MOVABLE = {*_ELEMENTWISE, *_ONE_OPERAND, *_AXIS_DEFAULTS, *REDUCTIONS}
+_MOVABLE = {*BROADCASTING, *_ONE_OPERAND, *_AXIS_DEFAULTS, *REDUCTIONS}
 _MOVABLE |= {"Pad", "Resize", "Slice", "Tile"}
 
 
@@ -27,7 +26,7 @@ def data_inputs(node: ir.Node, g: Editor) -> range:
     # The operator is checked first: inferring a fact far downstream costs anew after each edit.
     if node.domain or node.op_type not in _MOVABLE or (rank := g.fact(node.inputs[0]).rank) is None:
         return range(0)
-    if node.op_type in _ELEMENTWISE or node.op_type == "Concat":
+    if node.op_type in BROADCASTING or node.op_type == "Concat":
         facts, rank = [g.fact(value) for value in node.inputs], g.fact(node.outputs[0]).rank
         can_follow = all(
             fact.rank == rank

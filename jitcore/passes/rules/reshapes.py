@@ -6,15 +6,13 @@ from jitcore.graph import dims
 from jitcore.graph.dims import Shape
 from jitcore.graph.editor import Editor
 from jitcore.graph.engine import Replacement, RuleSet
-from jitcore.graph.nodes import attribute, exclusively_from, is_op, operand, produced_by
-from jitcore.graph.operators import ARITHMETIC, COMPARISONS
+from jitcore.graph.nodes import attribute, exclusively_from, operand, optional, produced_by
+from jitcore.graph.operators import BROADCASTING, VIEWS
 from jitcore.passes.rules.match import integers, permutation, transposed
 from jitcore.passes.rules.shape_chains import constant_target, inferred_axis
 
 DEAD_CODE = RuleSet()
 FUSION = RuleSet()
-
-VIEWS = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
 
 
 def reshaped(x: ir.Value, result: Shape, g: Editor, inferred: int | None = None) -> ir.Value | None:
@@ -71,7 +69,7 @@ def reshape_chain(node: ir.Node, g: Editor) -> Replacement:
     if 0 in target:  # it copies an axis of the tensor in between
         return reshaped(x, result, g, inferred_axis(node, g))
     # A computed size that turns out to be 0 must not copy an axis of another tensor.
-    may_copy = not all(isinstance(size, int) for size in target)
+    may_copy = dims.fixed(target) is None
     if may_copy and (g.opset < 14 or -1 in target):
         return None
     return g.like(node, x, node.inputs[1], allowzero=1 if may_copy else None).outputs
@@ -123,7 +121,7 @@ def reshapes_around_transpose(node: ir.Node, g: Editor) -> Replacement:
     return transposed(operand(first, 0), whole, g)
 
 
-@FUSION.on(*(ARITHMETIC - {"PRelu", "Max", "Mean", "Min", "Sum"}), *COMPARISONS, "Where")
+@FUSION.on(*(BROADCASTING - {"PRelu", "Max", "Mean", "Min", "Sum"}))
 def expand_before_broadcast(node: ir.Node, g: Editor) -> Replacement:
     """An Expand is not needed where the other operands bring the same size."""
     shapes = [g.fact(value).shape for value in node.inputs]
@@ -148,11 +146,11 @@ def reshapes_around_gemm(node: ir.Node, g: Editor) -> Replacement:
     if layer is None or first is None:
         return None
     source, flat = g.fact(first.inputs[0]).shape, g.fact(first.outputs[0]).shape
-    weight, bias = g.fact(layer.inputs[1]).shape, layer.inputs[2] if len(layer.inputs) > 2 else None
+    weight, bias = g.fact(layer.inputs[1]).shape, optional(layer, 2)
     if not source or not flat or weight is None or (len(flat), len(weight)) != (2, 2):
         return None
     defaults = {"alpha": 1, "beta": 1, "transA": 0, "transB": 0}
-    if is_op(layer, "Gemm") and any(attribute(layer, k, v) != v for k, v in defaults.items()):
+    if any(attribute(layer, name, value) != value for name, value in defaults.items()):
         return None
     if flat[1] != source[-1] or g.fact(node.outputs[0]).shape != (*source[:-1], weight[1]):
         return None

@@ -12,6 +12,7 @@ from jitcore.passes.rules.match import (
     FUSED_FLOATS,
     axis_of,
     either_order,
+    other_operand,
     part_of,
     permutation,
     scaled,
@@ -97,14 +98,11 @@ def rotary_embedding(node: ir.Node, g: Editor) -> Replacement:
     if not all(products) or g.fact(node.outputs[0]).dtype not in FUSED_FLOATS:
         return None
     for plain, rotated in (products, products[::-1]):
-        for value, sin in either_order(rotated) if rotated else ():
+        for value, sin in either_order(rotated):
             x = _rotated(value, g)
-            cos = next((b for a, b in either_order(plain) if a is x), None) if plain else None
-            if (
-                x is None
-                or cos is None
-                or not all(_is_angle_table(table, x, g) for table in (cos, sin))
-            ):
+            if x is None or (cos := other_operand(plain, x)) is None:
+                continue
+            if not _is_angle_table(cos, x, g) or not _is_angle_table(sin, x, g):
                 continue
             if g.offers("RotaryEmbedding", 23):
                 return g.op("RotaryEmbedding", x, _half_table(cos, x, g), _half_table(sin, x, g))

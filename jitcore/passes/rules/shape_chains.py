@@ -4,12 +4,14 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from jitcore.graph.dims import Dim
+from jitcore.graph.dims import Dim, fixed
 from jitcore.graph.editor import Editor
 from jitcore.graph.engine import Replacement, RuleSet
 from jitcore.graph.nodes import attribute, exclusively_from, operand, produced_by, tensor_of
 
 FOLDING = RuleSet()
+
+_MAX_STEPS = 32
 
 
 def constant_target(
@@ -55,20 +57,15 @@ def expand_to_constant_shape(node: ir.Node, g: Editor) -> Replacement:
     if source is None or result is None or tensor_of(node.inputs[1]) is not None:
         return None
     padded = (1,) * (len(result) - len(source)) + source
-    sizes = [1 if old == new else new for old, new in zip(padded, result, strict=True)]
-    fixed = [size for size in sizes if isinstance(size, int)]
-    return g.like(node, node.inputs[0], g.integers(fixed)).outputs if fixed == sizes else None
+    sizes = fixed([1 if old == new else new for old, new in zip(padded, result, strict=True)])
+    return None if sizes is None else g.like(node, node.inputs[0], g.integers(sizes)).outputs
 
 
 @FOLDING.on("Unsqueeze")
 def gather_with_its_axis(node: ir.Node, g: Editor) -> Replacement:
     """Unsqueeze(v[i]) is v[[i]]."""
     gather = exclusively_from(node.inputs[0], "Gather")
-    if (
-        gather is None
-        or g.fact(node.outputs[0]).shape != (1,)
-        or g.fact(gather.inputs[0]).rank != 1
-    ):
+    if not gather or g.fact(node.outputs[0]).shape != (1,) or g.fact(gather.inputs[0]).rank != 1:
         return None
     index = g.fact(gather.inputs[1]).integers
     return g.op("Gather", gather.inputs[0], g.integers(index)) if index else None
@@ -93,7 +90,7 @@ def shuffled_dimensions(node: ir.Node, g: Editor) -> Replacement:
     wanted = g.fact(node.outputs[0])
     if wanted.rank != 1 or wanted.elements is None or wanted.integers is not None:
         return None
-    sources = _vectors_behind(node, g, wanted.dtype)
+    sources = _vectors_behind(node, g) if wanted.dtype == ir.DataType.INT64 else {}
     parts: list[ir.Value | list[int]] = []
     for element in wanted.elements:
         if not isinstance(element, int):
@@ -108,18 +105,18 @@ def shuffled_dimensions(node: ir.Node, g: Editor) -> Replacement:
     return inputs[0] if len(inputs) == 1 else g.op("Concat", *inputs, axis=0)
 
 
-def _vectors_behind(node: ir.Node, g: Editor, dtype: ir.DataType | None) -> dict[Dim, ir.Value]:
-    """The one-element vectors that a Concat joined, a few steps before the node."""
+def _vectors_behind(node: ir.Node, g: Editor) -> dict[Dim, ir.Value]:
+    """The one-element int64 vectors that a Concat joined, a few steps before the node."""
     sources: dict[Dim, ir.Value] = {}
     pending = [value for value in node.inputs if value is not None]
-    for _ in range(32 if dtype == ir.DataType.INT64 else 0):
+    for _ in range(_MAX_STEPS):
         if not pending:
             break
         value = pending.pop()
         fact, maker = g.fact(value), value.producer()
         if fact.elements is None or fact.integers is not None:
             continue
-        if fact.shape == (1,) and fact.dtype == dtype:
+        if fact.shape == (1,) and fact.dtype == ir.DataType.INT64:
             sources[fact.elements[0]] = value
         elif maker is not None:
             pending += [item for item in maker.inputs if item is not None]

@@ -1,12 +1,12 @@
-"""Chains of Slice, Split and Concat."""
+"""Taking tensors apart and joining them: Slice, Split, Concat, and a Gather of one index."""
 
 import onnx_ir as ir
 
 from jitcore.graph.arrays import slice_bounds
 from jitcore.graph.editor import Editor
 from jitcore.graph.engine import Replacement, RuleSet
-from jitcore.graph.nodes import exclusively_from, home_of, is_op, operand, reader_count
-from jitcore.passes.rules.match import axis_of, cuts_of, part_of
+from jitcore.graph.nodes import exclusively_from, home_of, is_op, operand, produced_by, reader_count
+from jitcore.passes.rules.match import axis_of, cuts_of, part_of, permutation
 
 FUSION = RuleSet()
 
@@ -62,7 +62,7 @@ def slices_to_split(node: ir.Node, g: Editor) -> Replacement:
     g.hoist(split)
     for reader, output in zip(slices, split.outputs, strict=True):
         if reader is not node:
-            g.replace(reader, [output])
+            g.replace(reader, output)
     return split.outputs[slices.index(node)]
 
 
@@ -98,3 +98,36 @@ def split_of_concat(node: ir.Node, g: Editor) -> Replacement:
         return None
     before, after = ([g.fact(v).shape for v in values] for values in (concat.inputs, node.outputs))
     return concat.inputs if before == after and None not in before else None
+
+
+@FUSION.on("Gather")
+def gather_of_transposed(node: ir.Node, g: Editor) -> Replacement:
+    """A Transpose is not needed if it only moves the axis that the Gather drops."""
+    transpose, axis = produced_by(node.inputs[0], "Transpose"), axis_of(node, g)
+    perm = transpose and permutation(transpose, g)
+    if not transpose or not perm or axis is None or g.fact(node.inputs[1]).rank != 0:
+        return None
+    kept = perm[:axis] + perm[axis + 1 :]
+    # Picking along the last axis would copy element by element.
+    if kept != sorted(kept) or perm[axis] == len(perm) - 1:
+        return None
+    return g.like(node, transpose.inputs[0], node.inputs[1], axis=perm[axis]).outputs
+
+
+@FUSION.on("Gather")
+def gather_of_unflattened(node: ir.Node, g: Editor) -> Replacement:
+    """Row i of a last axis that was reshaped to [count, size] is a Slice of that axis.
+
+    torch unpacks queries, keys and values this way.
+    """
+    reshape, index = produced_by(node.inputs[0], "Reshape"), g.fact(node.inputs[1])
+    if reshape is None or index.rank != 0 or not index.integers:
+        return None
+    match g.fact(node.inputs[0]).shape:
+        case (*leading, int(count), int(size)) if axis_of(node, g) == len(leading):
+            is_unflattened = g.fact(reshape.inputs[0]).shape == (*leading, count * size)
+            if is_unflattened and -count <= index.integers[0] < count:
+                start = index.integers[0] % count * size
+                lists = {"starts": [start], "ends": [start + size], "axes": [len(leading)]}
+                return g.op("Slice", reshape.inputs[0], **lists)
+    return None
