@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from jitcore.cuda.device import DeviceArray
 from jitcore.cuda.launcher import THREADS, WARP, WIDEST, DeviceKernel, blocks_for, kernel, typed
-from jitcore.cuda.strided import MOST_AXES, LoopNest, StridedAxis, in_target_order, padded, split
+from jitcore.cuda.strided import MOST_AXES, LoopNest, in_target_order, padded, split
 from jitcore.support.pixels import Conversion
+from jitcore.support.strides import StridedAxis
 
 MOST_FRAMES = MOST_CHANNELS = 64  # in a launch: `Frames` and `Channels` of pixels.cuh
 ROW_CHANNELS = 4  # the most that the row kernel takes at once

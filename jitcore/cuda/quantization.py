@@ -125,10 +125,8 @@ def unpack(data: DeviceArray, codes: DeviceArray, format: Format) -> None:
 def variants() -> Iterator[DeviceKernel]:
     """Every kernel that this module can launch."""
     runs, blocks = TileShape("RUNS", WIDTH), TileShape("BLOCKS", WIDTH)
-    columns, long_runs = (
-        TileShape("COLUMNS", NARROW_WIDTH),
-        TileShape("RUNS", WIDTH, LONG_RUN_THREADS),
-    )
+    columns = TileShape("COLUMNS", NARROW_WIDTH)
+    long_runs = TileShape("RUNS", WIDTH, LONG_RUN_THREADS)
     narrow = TileShape("RUNS", NARROW_WIDTH), TileShape("BLOCKS", NARROW_WIDTH)
     for codec in dict.fromkeys(map(structs.codec, FORMATS.values())):
         for shape in (runs, blocks, columns):
@@ -166,12 +164,9 @@ def _for_groups(name: str, groups: int, row: structs.FormatArgument, *arguments:
 def _tiled(
     file: str, name: str, codec: structs.CodecSource, shape: TileShape, **defines: int
 ) -> DeviceKernel:
-    tile: dict[str, int | str] = {
-        "WALK": shape.walk,
-        "WIDTH": shape.width,
-        "THREADS": shape.threads,
-    }
-    return _with_codec(file, name, codec, **tile, **defines)
+    return _with_codec(
+        file, name, codec, WALK=shape.walk, WIDTH=shape.width, THREADS=shape.threads, **defines
+    )
 
 
 def _with_codec(

@@ -4,16 +4,10 @@ from collections.abc import Iterable, Iterator
 from itertools import product
 from typing import Any, NamedTuple, TypeVar
 
+from jitcore.support.strides import StridedAxis, merge_axes
+
 MOST_AXES = 6  # in `Axes` of strided.cuh
 _Item = TypeVar("_Item")
-
-
-class StridedAxis(NamedTuple):
-    """An axis that a source and a target share, with its stride in each, in bytes."""
-
-    size: int
-    source: int
-    target: int
 
 
 class LoopNest(NamedTuple):
@@ -25,9 +19,8 @@ class LoopNest(NamedTuple):
 
     def as_struct(self) -> tuple[Any, ...]:
         """The fields of `Axes`."""
-        return len(self.axes), *zip(
-            *padded(self.axes, MOST_AXES, StridedAxis(1, 0, 0)), strict=True
-        )
+        axes = padded(self.axes, MOST_AXES, StridedAxis(1, 0, 0))
+        return len(self.axes), *zip(*axes, strict=True)
 
 
 def padded(items: Iterable[_Item], length: int, filler: _Item) -> list[_Item]:
@@ -44,19 +37,8 @@ def in_target_order(axes: Iterable[StridedAxis]) -> LoopNest:
             source += (axis.size - 1) * axis.source
             target += (axis.size - 1) * axis.target
             axis = StridedAxis(axis.size, -axis.source, -axis.target)
-        if axis.size > 1:
-            forward.append(axis)
-    merged: list[StridedAxis] = []
-    for axis in sorted(forward, key=lambda axis: axis.target):
-        if merged and _continues(merged[-1], axis):
-            merged[-1] = merged[-1]._replace(size=merged[-1].size * axis.size)
-        else:
-            merged.append(axis)
-    return LoopNest(tuple(merged), source, target)
-
-
-def _continues(inner: StridedAxis, outer: StridedAxis) -> bool:
-    return (outer.source, outer.target) == (inner.size * inner.source, inner.size * inner.target)
+        forward.append(axis)
+    return LoopNest(tuple(merge_axes(forward)), source, target)
 
 
 def split(loops: LoopNest, most_axes: int = MOST_AXES) -> Iterator[LoopNest]:

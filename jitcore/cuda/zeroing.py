@@ -8,7 +8,8 @@ import numpy as np
 
 from jitcore.cuda.device import DeviceArray, on_device_of
 from jitcore.cuda.launcher import WIDEST, DeviceKernel, blocks_for, kernel
-from jitcore.cuda.strided import StridedAxis, in_target_order, split
+from jitcore.cuda.strided import in_target_order, split
+from jitcore.support.strides import StridedAxis
 
 
 def variants() -> list[DeviceKernel]:

@@ -72,12 +72,12 @@ def pieces(part: Array, limit: int) -> Iterator[Array]:
             yield part[start : start + limit // row]
 
 
-def chunks(parts: list[Array], piece_limit: int, limit: int) -> Iterator[list[Array]]:
+def chunks(parts: list[Array], limit: int) -> Iterator[list[Array]]:
     """The pieces of all parts, in groups of at most `limit` bytes."""
     group: list[Array] = []
     room = limit
     for part in parts:
-        for piece in pieces(part, piece_limit):
+        for piece in pieces(part, limit):
             if piece.size > room:
                 yield group
                 group, room = [], limit

@@ -5,12 +5,12 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from itertools import accumulate
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from jitcore.cpu.threads import get_num_threads, run_parallel
+from jitcore.cpu import get_num_threads
+from jitcore.cpu.memory import gather_bytes
 from jitcore.cuda import streams
 from jitcore.cuda.device import DeviceArray, cupy, current_device
 from jitcore.cuda.memory import is_pinned
@@ -20,7 +20,6 @@ from jitcore.images.payload import Payload, chunks
 from jitcore.memory import PinnedPool, device_empty
 
 CHUNK_BYTES = 8 << 20  # long enough on the bus to hide the Python that queues the next
-PIECE_BYTES = 1 << 20  # of a chunk, for one thread to copy
 COPY_THREADS = 4  # one core copies more slowly than the bus does
 STAGES = 3  # one on the bus, one queued behind it, one being filled
 
@@ -59,7 +58,7 @@ class Uploader:
             self._send_pinned(payload.parts, buffer, arrival, wait)
             return
         sent = 0
-        for chunk in chunks(payload.parts, PIECE_BYTES, CHUNK_BYTES):
+        for chunk in chunks(payload.parts, CHUNK_BYTES):
             nbytes, event = self._send_staged(chunk, buffer, sent)
             sent += nbytes
             arrival(sent, event)
@@ -69,7 +68,7 @@ class Uploader:
     ) -> None:
         sent = 0
         try:
-            for chunk in chunks(parts, CHUNK_BYTES, CHUNK_BYTES):
+            for chunk in chunks(parts, CHUNK_BYTES):
                 for piece in chunk:
                     copy_to_device(buffer, sent, piece.ctypes.data, piece.size, self.stream)
                     sent += piece.size
@@ -91,25 +90,12 @@ class Uploader:
                 stage.memory = self._pinned.empty(CHUNK_BYTES, np.uint8)
             if stage.sent is not None:
                 stage.sent.synchronize()
-            nbytes = _gather(chunk, stage.memory)
+            nbytes = gather_bytes(chunk, stage.memory, min(COPY_THREADS, get_num_threads()))
             try:
                 copy_to_device(buffer, offset, stage.memory.ctypes.data, nbytes, self.stream)
             finally:
                 stage.sent = record_event(self.stream)
             return nbytes, stage.sent
-
-
-def _gather(chunk: list[Array], target: Array) -> int:
-    """Copy the pieces end to end, and return their size."""
-    starts = [0, *accumulate(piece.size for piece in chunk)]
-
-    def copy(seat: int, index: int) -> None:
-        piece = chunk[index]
-        np.copyto(target[starts[index] : starts[index + 1]].reshape(piece.shape), piece)
-
-    threads = min(COPY_THREADS, get_num_threads(), -(-starts[-1] // PIECE_BYTES))
-    run_parallel(copy, len(chunk), threads)
-    return starts[-1]
 
 
 def uploader_for(purpose: str) -> Uploader:

@@ -24,8 +24,8 @@ def frame_lists(draw):
     return frames, count
 
 
-@given(frame_lists(), st.integers(1, 40), st.integers(0, 60))
-def test_rows_are_ready_exactly_when_their_bytes_were_sent(case, piece_limit, extra):
+@given(frame_lists(), st.integers(1, 100))
+def test_rows_are_ready_exactly_when_their_bytes_were_sent(case, limit):
     frames, count = case
     expected = frames[0] if count is None else np.stack(frames)
     payload = pack(frames, count, OPTIONS)
@@ -33,9 +33,9 @@ def test_rows_are_ready_exactly_when_their_bytes_were_sent(case, piece_limit, ex
     buffer, sent = np.full(payload.nbytes, -1), 0
     strides = [stride * buffer.itemsize for stride in payload.plan.source_strides]
     seen = np.atleast_1d(as_strided(buffer[payload.origin :], payload.plan.shape, strides))
-    for chunk in chunks(payload.parts, piece_limit, piece_limit + extra):
+    for chunk in chunks(payload.parts, limit):
         values = np.concatenate([piece.ravel() for piece in chunk])
-        assert values.size <= piece_limit + extra
+        assert values.size <= limit
         buffer[sent : sent + values.size] = values
         sent += values.size
         complete = sum(bool((row >= 0).all()) for row in seen)

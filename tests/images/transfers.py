@@ -12,10 +12,10 @@ from tests.images.cases import assert_same_bits, reference
 
 @contextmanager
 def small_chunks(nbytes=1000):
-    """Small images get what large ones do: many chunks, pieces and threads."""
+    """Small images get what large ones do: many chunks."""
     transfer._uploader.cache_clear()
     try:
-        with mock.patch.multiple(transfer, CHUNK_BYTES=nbytes, PIECE_BYTES=nbytes // 3):
+        with mock.patch.object(transfer, "CHUNK_BYTES", nbytes):
             yield
     finally:
         transfer._uploader.cache_clear()
