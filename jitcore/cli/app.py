@@ -1,14 +1,25 @@
-"""The commands, and the options that come before them."""
+"""The commands. `optimize`, with its many flags, has a module of its own."""
 
-from typing import Annotated, Any
+import sys
+from pathlib import Path
+from typing import Annotated
 
 import typer
-from typer.core import TyperCommand, TyperGroup
 
 import jitcore
-from jitcore.cli import examine, info, optimize
-from jitcore.cli.console import show_text
-from jitcore.cli.flags import examples
+from jitcore.cli import optimize
+from jitcore.cli.console import errors_as_exit_codes, show, show_json, warn, write
+from jitcore.cli.flags import (
+    MODEL_HELP,
+    PlainCommand,
+    PlainGroup,
+    argument,
+    examples,
+    json_switch,
+    option,
+)
+from jitcore.cli.progress import progress_bar
+from jitcore.cli.startup import import_optimizer
 
 _EXAMPLES = {
     "See what a model holds": "inspect model.onnx",
@@ -16,21 +27,15 @@ _EXAMPLES = {
     "Measure the difference": "compare model.onnx small.onnx",
     "List the flags of a command": "optimize --help",
 }
-
-
-class _HelpAsSwitch:
-    """Typer makes --help itself, and would show it as taking a `<bool>`."""
-
-    def get_help_option(self, ctx: Any) -> Any:
-        option = super().get_help_option(ctx)  # type: ignore[misc]
-        option.metavar = ""
-        return option
-
-
-class _AppGroup(_HelpAsSwitch, TyperGroup): ...
-
-
-class _AppCommand(_HelpAsSwitch, TyperCommand): ...
+_COMPARE_EXAMPLES = {
+    "On generated inputs": "compare model.onnx small.onnx",
+    "On your samples, for a script": "compare model.onnx small.onnx --data samples.npz --json",
+}
+_INSPECT_EXAMPLES = {
+    "An ONNX model": "inspect model.onnx",
+    "Every tensor of a checkpoint": "inspect checkpoint --json",
+}
+_AsJson = Annotated[bool, json_switch()]
 
 
 def _normalized(name: str) -> str:
@@ -39,7 +44,7 @@ def _normalized(name: str) -> str:
 
 
 app = typer.Typer(
-    cls=_AppGroup,
+    cls=PlainGroup,
     help="Get a model ready for inference: smaller, faster, and checked against the original.",
     epilog=examples(_EXAMPLES),
     no_args_is_help=True,
@@ -48,24 +53,87 @@ app = typer.Typer(
     rich_markup_mode="rich",  # for the panels; jitcore.cli.flags escapes the texts
     context_settings={"help_option_names": ["-h", "--help"], "token_normalize_func": _normalized},
 )
-app.command(cls=_AppCommand, epilog=examples(optimize.EXAMPLES))(optimize.optimize)
-app.command(cls=_AppCommand, epilog=examples(examine.COMPARE_EXAMPLES))(examine.compare)
-app.command(cls=_AppCommand, epilog=examples(examine.INSPECT_EXAMPLES))(examine.inspect)
-app.command(cls=_AppCommand)(info.passes)
-app.command(cls=_AppCommand)(info.info)
+app.command(cls=PlainCommand, epilog=examples(optimize.EXAMPLES))(optimize.optimize)
 
 
 def _show_version(asked: bool) -> None:
     if asked:
-        show_text(f"jitcore {jitcore.__version__}")
+        write(sys.stdout, f"jitcore {jitcore.__version__}\n")
         raise typer.Exit
 
 
 _VERSION = typer.Option(
-    "--version", metavar="", help="Show the version.", callback=_show_version, is_eager=True
+    "--version", help="Show the version.", callback=_show_version, is_eager=True
 )
 
 
 @app.callback()
 def _options(version: Annotated[bool, _VERSION] = False) -> None:
     pass
+
+
+@app.command(cls=PlainCommand, epilog=examples(_COMPARE_EXAMPLES))
+def compare(
+    a: Annotated[str, argument("A", f"The reference. {MODEL_HELP}")],
+    b: Annotated[str, argument("B", "The model to measure against it.")],
+    data: Annotated[
+        Path | None, option(None, "SAMPLES", "Real inputs: .npz, .npy or a folder.")
+    ] = None,
+    as_json: _AsJson = False,
+) -> None:
+    """Measure the error, size and latency of one model against another."""
+    import_optimizer()
+    from jitcore.examine import comparison, terminal
+
+    with errors_as_exit_codes(), progress_bar("reading the models") as progress:
+        found = comparison.compare(a, b, data, progress)
+    if as_json:
+        show_json(found)
+        if not found.is_complete:
+            warn(terminal.error_text(found))
+    else:
+        lines = [("A", a), ("B", b), *terminal.comparison_lines(found)]
+        show(lines, terminal.difference_table(found))
+
+
+@app.command(cls=PlainCommand, epilog=examples(_INSPECT_EXAMPLES))
+def inspect(model: Annotated[str, argument("MODEL", MODEL_HELP)], as_json: _AsJson = False) -> None:
+    """Show a model's interface, its operators, and where its bytes are."""
+    import_optimizer()
+    from jitcore.examine.contents import contents_of, open_model
+    from jitcore.examine.terminal import contents_lines, largest_tensors
+
+    with errors_as_exit_codes(), progress_bar("reading the model"):
+        contents = contents_of(open_model(model))
+    if as_json:
+        show_json(contents)
+    else:
+        show([("Model", model), *contents_lines(contents)], largest_tensors(contents))
+
+
+@app.command(cls=PlainCommand)
+def passes(as_json: _AsJson = False) -> None:
+    """List the passes in running order, with their expected impact."""
+    import_optimizer()
+    from jitcore.optimizer import registered_passes
+
+    steps = registered_passes()
+    if as_json:
+        keys = ("name", "impact", "description", "lossy")
+        listed = [{key: getattr(step, key) for key in keys} for step in steps]
+        show_json({"schema_version": 1, "passes": listed})
+    else:
+        show([(step.name, f"{step.impact:<10}{step.description}") for step in steps])
+
+
+@app.command(cls=PlainCommand)
+def info(as_json: _AsJson = False) -> None:
+    """Show versions, CPU, threads and GPU."""
+    from jitcore.examine.installation import installation_dict, installation_lines
+    from jitcore.runtime import Runtime
+
+    with errors_as_exit_codes():
+        if as_json:
+            show_json(installation_dict(Runtime()))
+        else:
+            show(installation_lines(Runtime()))

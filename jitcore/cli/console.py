@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.text import Text
 
 from jitcore.errors import JitcoreError, VerificationError
-from jitcore.support.text import NOT_COMPARED, NOT_VERIFIED, Line, as_json, printable
+from jitcore.support.text import Alert, Line, as_json, printable
 
 BAD_INPUT, FAILED_VERIFICATION = 2, 3
 
@@ -26,10 +26,14 @@ def console_for(stream: IO[str] | None) -> Console:
     )
 
 
-def show_lines(pairs: Sequence[Line]) -> None:
-    """Labelled lines. On a terminal a long one wraps under itself; in a pipe it stays whole."""
+def show(pairs: Sequence[Line], table: Sequence[str] = ()) -> None:
+    """Labelled lines, then a table. On a terminal a long line wraps; in a pipe it stays whole."""
     console = console_for(sys.stdout)
-    _show(console, _laid_out(console, pairs, wrap=console.file.isatty()))
+    lines = _laid_out(console, pairs, wrap=console.file.isatty())
+    if table:
+        heading, *rows = map(printable, table)
+        lines += [Text(), Text(heading, "dim"), *map(Text, rows)]
+    _print(console, *lines)
 
 
 def height(pairs: Sequence[Line]) -> int:
@@ -40,23 +44,12 @@ def height(pairs: Sequence[Line]) -> int:
     return len(_laid_out(console, pairs, wrap=True))
 
 
-def show_text(text: str) -> None:
-    _show(console_for(sys.stdout), [Text(printable(text))])
-
-
-def show_table(lines: Sequence[str]) -> None:
-    """After an empty line, and with its first line as the heading."""
-    if lines:
-        heading, *rows = map(printable, lines)
-        _show(console_for(sys.stdout), [Text(), Text(heading, "dim"), *map(Text, rows)])
-
-
 def show_json(value: object) -> None:
-    _write(sys.stdout, as_json(value))
+    write(sys.stdout, as_json(value))
 
 
 def warn(text: str) -> None:
-    _show(console_for(sys.stderr), [_marked(text)])
+    _print(console_for(sys.stderr), _styled(text))
 
 
 @contextmanager
@@ -72,14 +65,14 @@ def errors_as_exit_codes() -> Iterator[None]:
 
 
 def _complain(prefix: str, text: str) -> None:
-    _show(console_for(sys.stderr), [Text.assemble((prefix, "bold red"), " ", printable(text))])
+    _print(console_for(sys.stderr), Text.assemble((prefix, "bold red"), " ", printable(text)))
 
 
 def _laid_out(console: Console, pairs: Sequence[Line], *, wrap: bool) -> list[Text]:
     indent = max((len(printable(label)) for label, _ in pairs), default=0) + 2
     room, lines = console.width - indent, []
     for label, text in pairs:
-        value, heading = _marked(text), printable(label)
+        value, heading = _styled(text), printable(label)
         for part in value.wrap(console, room) if wrap and room >= _NARROWEST_TEXT else [value]:
             part.rstrip()
             lines.append(Text.assemble((heading, "bold"), " " * (indent - len(heading)), part))
@@ -87,26 +80,22 @@ def _laid_out(console: Console, pairs: Sequence[Line], *, wrap: bool) -> list[Te
     return lines
 
 
-def _marked(text: str) -> Text:
-    value = Text(printable(text))
-    value.highlight_words([NOT_VERIFIED, NOT_COMPARED], "bold yellow")
-    return value
+def _styled(text: str) -> Text:
+    styled = Text(printable(text))
+    if isinstance(text, Alert):
+        styled.stylize("bold yellow", 0, len(text.headline))
+    return styled
 
 
-def _show(console: Console, lines: Sequence[Text]) -> None:
+def _print(console: Console, *lines: Text) -> None:
     """Rich renders but does not write, since it would end the process at a closed pipe."""
-    stream, styled = console.file, console.color_system is not None
-    if not styled or console.legacy_windows:
-        _write(stream, "".join(f"{line.plain}\n" for line in lines))
-        return
-    rendered = io.StringIO()
-    painter = Console(file=rendered, force_terminal=True, color_system="standard")
-    for line in lines:
-        painter.print(line, soft_wrap=True)
-    _write(stream, rendered.getvalue())
+    rendered, in_colour = io.StringIO(), console.color_system and not console.legacy_windows
+    painter = Console(file=rendered, color_system="standard" if in_colour else None)
+    painter.print(Text("\n").join(lines), soft_wrap=True)
+    write(console.file, rendered.getvalue())
 
 
-def _write(stream: IO[str] | None, text: str) -> None:
+def write(stream: IO[str] | None, text: str) -> None:
     """A closed pipe, as after `| head`, is no failure of the command."""
     if stream is None:
         return

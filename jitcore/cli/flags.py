@@ -4,8 +4,31 @@ from typing import Any
 
 import typer
 from rich.markup import escape
+from typer.core import TyperArgument, TyperCommand, TyperGroup
 
 MODEL_HELP = "An ONNX file, a safetensors file or folder, or hf://OWNER/NAME[/FILE]."
+
+
+class _PlainHelp:
+    """Typer would show --help as taking a `<bool>`, and an argument as `{MODEL}` and `<str>`."""
+
+    def get_params(self, ctx: Any) -> Any:
+        parameters: list[Any] = super().get_params(ctx)  # type: ignore[misc]
+        for parameter in parameters:
+            if isinstance(parameter, TyperArgument):
+                vars(parameter).update(
+                    display_type_rich=lambda ctx: None,
+                    get_usage_pieces=lambda ctx, name=parameter.metavar: [name],
+                )
+            elif parameter.is_flag:
+                parameter.metavar = ""
+        return parameters
+
+
+class PlainGroup(_PlainHelp, TyperGroup): ...
+
+
+class PlainCommand(_PlainHelp, TyperCommand): ...
 
 
 def argument(metavar: str, help: str) -> Any:
@@ -24,7 +47,6 @@ def option(panel: str | None, metavar: str, help: str, *names: str) -> Any:
 
 
 def switch(panel: str | None, help: str, *names: str) -> Any:
-    """An option without a value. With no metavar at all, typer would show `<bool>`."""
     return option(panel, "", help, *names)
 
 

@@ -8,18 +8,12 @@ from typing import Annotated, Any
 import typer
 
 import jitcore
-from jitcore.cli.console import (
-    errors_as_exit_codes,
-    height,
-    show_json,
-    show_lines,
-    show_table,
-    warn,
-)
+from jitcore.cli.console import errors_as_exit_codes, height, show, show_json, warn
 from jitcore.cli.flags import MODEL_HELP, argument, json_switch, option, switch
 from jitcore.cli.progress import progress_bar
 from jitcore.cli.startup import import_optimizer
 from jitcore.config import PRESETS, Config, layered, read_settings
+from jitcore.config.settings import METRICS
 from jitcore.errors import InvalidValue
 from jitcore.formats import ALL_FORMATS
 
@@ -34,6 +28,7 @@ EXAMPLES = {
 
 _FILES, _GRAPH, _WEIGHTS = "Files and settings", "Graph", "Weight compression"
 _SAMPLES, _CHECKS = "Samples and error budget", "Checks and reports"
+_METRICS = ", ".join(f"{name} (default)" if name == Config.metric else name for name in METRICS)
 
 
 def optimize(
@@ -101,7 +96,7 @@ def optimize(
         str | None, option(_SAMPLES, "E", "Find the smallest model within this error, such as 5%.")
     ] = None,
     metric: Annotated[
-        str | None, option(_SAMPLES, "NAME", "The error's measure: rel_l2 (default), kl or top1.")
+        str | None, option(_SAMPLES, "NAME", f"Measure the error by one of: {_METRICS}.")
     ] = None,
     no_verify: Annotated[
         bool, switch(_CHECKS, "Do not run the result against the original.", "--no-verify")
@@ -155,16 +150,15 @@ def optimize(
 
 
 def _show_report(report: "jitcore.Report", written: list[Path], *, quiet: bool, json: bool) -> None:
-    from jitcore.report.terminal import one_screen, verdict
+    from jitcore.report.terminal import one_screen
+    from jitcore.report.wording import not_verified
 
     if json:
         show_json(report.to_dict())
     elif not quiet:
-        lines, table = one_screen(report, written, height)
-        show_lines(lines)
-        show_table(table)
+        show(*one_screen(report, written, height))
     if (json or quiet) and not report.verification.verified:
-        warn(verdict(report.verification))
+        warn(not_verified(report.verification))
 
 
 def _settings_among(flags: dict[str, Any]) -> dict[str, Any]:

@@ -1,45 +1,24 @@
 """Error, size and latency of any two models. What cannot be measured is said, not raised."""
 
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from jitcore.errors import UnsupportedOperation
-from jitcore.examine.contents import Contents, contents_of, open_model
-from jitcore.examine.differences import Difference, Observations
-from jitcore.examine.graphs import compare_graphs
-from jitcore.examine.weights import compare_weights
+from jitcore.examine.contents import contents_of, open_model
+from jitcore.examine.differences import Difference, DifferenceSum, ModelComparison
+from jitcore.examine.graphs import GraphComparison
 from jitcore.findings.examine import NotCompared, ToCompare
+from jitcore.findings.verification import Inputs
+from jitcore.io.safetensors_file import Array, SafetensorsFile
+from jitcore.io.tensors import readers
 from jitcore.optimizer.sources import GraphSource
-from jitcore.report.plain import plain_fields
+from jitcore.quant import QuantizedTensor, dequantize
 from jitcore.runtime import Runtime
 from jitcore.support.progress import Progress, no_progress
+from jitcore.support.text import counted
 from jitcore.verify import Runnable
+from jitcore.verify.outputs import Output
 
-SCHEMA_VERSION = 1
-
-
-@dataclass(frozen=True)
-class ModelComparison:
-    a: Contents
-    b: Contents
-    found: Observations
-
-    def to_dict(self) -> dict[str, Any]:
-        found = self.found
-        return {
-            "schema_version": SCHEMA_VERSION,
-            "bytes_a": self.a.bytes,
-            "bytes_b": self.b.bytes,
-            "nodes_a": self.a.nodes,
-            "nodes_b": self.b.nodes,
-            "operators_a": self.a.operators,
-            "operators_b": self.b.operators,
-            "compared": found.is_complete,
-            "rel_l2": found.rel_l2,
-            "speedup": found.latency.speedup if found.latency else None,
-            **plain_fields(found),
-        }
+_PACKED_SUFFIXES = ("_packed", "_scale")  # what a layout for transformers adds to a weight's name
 
 
 def compare(
@@ -47,20 +26,53 @@ def compare(
 ) -> ModelComparison:
     """Measure B against A: two graphs by their outputs, two checkpoints by their tensors."""
     first, second, progress = open_model(a), open_model(b), progress or no_progress
+    found = ModelComparison(contents_of(first), contents_of(second))
     if isinstance(first, GraphSource) and isinstance(second, GraphSource):
         with (
             Runnable(first.model, first.path) as ours,
             Runnable(second.model, second.path) as theirs,
         ):
-            found = compare_graphs(Runtime(), ours, theirs, data, progress)
+            GraphComparison(ours, theirs, data, progress, found).measure(Runtime())
     elif data is not None:
         raise UnsupportedOperation("A checkpoint has no graph to run, so leave --data out.")
     elif isinstance(first, list) and isinstance(second, list):
-        found = compare_weights(first, second, progress)
+        _compare_tensors(first, second, progress, found)
     else:
-        found = Observations(reason=NotCompared.ONE_CHECKPOINT(), remedy=ToCompare.EXPORT())
+        found.reason, found.remedy = NotCompared.ONE_CHECKPOINT(), ToCompare.EXPORT()
     found.differences.sort(key=_severity, reverse=True)
-    return ModelComparison(contents_of(first), contents_of(second), found)
+    return found
+
+
+def _compare_tensors(
+    a: list[SafetensorsFile], b: list[SafetensorsFile], progress: Progress, found: ModelComparison
+) -> None:
+    """One pair of tensors is in memory at a time."""
+    ours, theirs = ({n: r for shard in side for n, r in readers(shard).items()} for side in (a, b))
+    found.only_in_a = [name for name in ours if name not in theirs]
+    found.only_in_b = [name for name in theirs if name not in ours]
+    shared = [name for name in ours if name in theirs]
+    packed = {
+        name.removesuffix(suffix)
+        for name in (*found.only_in_a, *found.only_in_b)
+        for suffix in _PACKED_SUFFIXES
+        if name.endswith(suffix)
+    }
+    if packed & {*ours, *theirs}:
+        # Only the uncompressed tensors share a name, and their error of zero would mislead.
+        found.reason, found.remedy = NotCompared.PACKED(), ToCompare.SEE_REPORT()
+    elif not shared:
+        found.reason = NotCompared.NO_COMMON_TENSOR()
+    else:
+        for done, name in enumerate(shared):
+            progress("comparing tensors", done, len(shared))
+            total = DifferenceSum(name, name)
+            total.add(_as_output(ours[name]()), _as_output(theirs[name]()))
+            found.differences.append(total.result())
+        found.description = Inputs.TENSORS(tensors=counted(len(shared), "tensor"))
+
+
+def _as_output(tensor: QuantizedTensor | Array) -> Output:
+    return Output.of(dequantize(tensor) if isinstance(tensor, QuantizedTensor) else tensor)
 
 
 def _severity(item: Difference) -> tuple[bool, float]:

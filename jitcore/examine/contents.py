@@ -8,13 +8,11 @@ import onnx_ir as ir
 from jitcore.graph.nodes import is_op, walk
 from jitcore.graph.stored import StoredTensor, bytes_by_type, stored_tensors, type_name
 from jitcore.io.checkpoints import shard_paths
-from jitcore.io.models import VerbatimType, read_model
+from jitcore.io.fields import VerbatimType
+from jitcore.io.reading import read_model
 from jitcore.io.safetensors_file import SafetensorsFile
 from jitcore.optimizer.snapshot import count_operators
 from jitcore.optimizer.sources import GraphSource, locate
-from jitcore.report.plain import plain_fields
-
-SCHEMA_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -31,7 +29,7 @@ class Port:
 class Contents:
     """`format` is "onnx" or "safetensors". `tensors` lists the largest first."""
 
-    schema_version: int = SCHEMA_VERSION
+    schema_version: int = 1
     format: str
     bytes: int
     producer: str | None = None
@@ -46,9 +44,6 @@ class Contents:
     metadata: dict[str, str] = field(default_factory=dict)
     bytes_by_type: dict[str, int]
     tensors: list[StoredTensor]
-
-    def to_dict(self) -> dict[str, Any]:
-        return plain_fields(self)
 
 
 Opened = GraphSource | list[SafetensorsFile]

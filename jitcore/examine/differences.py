@@ -1,13 +1,16 @@
-"""What comparing two models finds: a difference for each output or tensor."""
+"""What comparing two models finds, down to each output or tensor."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from jitcore.findings import Finding
+from jitcore.examine.contents import Contents
 from jitcore.findings.examine import Unmeasured
-from jitcore.verify import ElementErrors, Latency, Meter, Output, distance
+from jitcore.support.text import plain
+from jitcore.verify import Latency
+from jitcore.verify.metrics import Meter
+from jitcore.verify.outputs import Output, distance
 
 
 @dataclass(frozen=True)
@@ -29,9 +32,11 @@ class Difference:
 
 
 @dataclass
-class Observations:
+class ModelComparison:
     """`description` says what two models were compared on, or `reason` why they were not."""
 
+    a: Contents
+    b: Contents
     description: str | None = None
     reason: str | None = None
     remedy: str | None = None
@@ -52,40 +57,52 @@ class Observations:
         errors = (item.rel_l2 for item in self.differences)
         return max((error for error in errors if error is not None), default=None)
 
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints. Of the models' contents it keeps only the totals."""
+        found = vars(self).copy()
+        models = {side: found.pop(side) for side in "ab"}
+        totals = {
+            f"{key}_{side}": getattr(model, key)
+            for key in ("bytes", "nodes", "operators")
+            for side, model in models.items()
+        }
+        speedup = self.latency.speedup if self.latency else None
+        summary = {"compared": self.is_complete, "rel_l2": self.rel_l2, "speedup": speedup}
+        return plain({"schema_version": 1, **totals, **summary, **found})
+
 
 class DifferenceSum:
     """Sums up one Difference. Where verification would raise, this records a problem."""
 
     def __init__(self, name: str, name_in_b: str, *, is_scores: bool = False) -> None:
         self._name, self._name_in_b = name, name_in_b
-        self._errors = ElementErrors()
-        self._metrics = ("kl", "top1") if is_scores else ()
-        self._scores = Meter(*self._metrics)
-        self._problem: Finding | None = None
+        self._scores = ("kl", "top1") if is_scores else ()
+        self._meter = Meter("rel_l2", *self._scores)
+        self._skipped: str | None = None
         self._non_finite = 0
 
     def add(self, a: Output, b: Output) -> None:
         if not _alike(a, b):
             self.skip(Unmeasured.OTHER_FORM(a=a.form, b=b.form))
             return
-        self._errors.add(a, b)
-        self._scores.add({self._name: a}, {self._name: b})
+        self._meter.add({self._name: a}, {self._name: b})
         if min(a.finite_share, b.finite_share) < 1:
             self._non_finite += int(np.count_nonzero(np.isinf(distance(a, b))))
 
-    def skip(self, problem: Finding) -> None:
-        """Leave a batch out. The first problem is the one that is reported."""
-        self._problem = self._problem or problem
+    def skip(self, reason: str) -> None:
+        """Leave a batch out. The first reason is the one that is reported."""
+        self._skipped = self._skipped or reason
 
     def result(self) -> Difference:
-        found = Difference(self._name, self._name_in_b, problem=self._problem)
+        errors, problem, figures = self._meter.element_errors(self._name), self._skipped, {}
         if self._non_finite:  # figures of the finite elements alone would understate the error
-            return replace(found, problem=Unmeasured.NON_FINITE(count=self._non_finite))
-        if not self._errors.compared:
-            return replace(found, problem=self._problem or Unmeasured.EMPTY())
-        scores = {metric: self._scores.value(metric) for metric in self._metrics}
-        figures: dict[str, Any] = self._errors.to_dict() | scores
-        return replace(found, **figures)
+            non_finite = Unmeasured.NON_FINITE(count=self._non_finite)
+            problem = Unmeasured.BOTH(first=problem, second=non_finite) if problem else non_finite
+        elif errors.compared:
+            figures = errors.to_dict() | {key: self._meter.value(key) for key in self._scores}
+        else:
+            problem = problem or Unmeasured.EMPTY()
+        return Difference(self._name, self._name_in_b, problem=problem, **figures)
 
 
 def _alike(a: Output, b: Output) -> bool:

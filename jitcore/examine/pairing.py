@@ -1,70 +1,52 @@
 """Matching the inputs and outputs of two models whose interfaces may differ."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
 from jitcore.findings import Finding
 from jitcore.findings.examine import CompareNote
-from jitcore.samples import Dim, Feed, Input, Shapes, is_float, model_inputs
+from jitcore.samples.inputs import Dim, Feed, Input, is_float, model_inputs
 
 
-@dataclass(frozen=True)
 class Pairing:
     """Which inputs and outputs of model B stand for those of model A."""
 
-    inputs: list[Input]
-    """A's inputs, with the axes fixed that B fixes."""
-    fixed_shapes: Shapes
-    """Those of them that only B takes in one shape. Samples are cut to fit."""
-    inputs_in_b: dict[str, Input]
-    """B's input for each of A's that has one."""
-    unfed: list[str]
-    """B's required inputs that A has nothing for."""
-    outputs: dict[str, str]
-    only_in_a: list[str]
-    only_in_b: list[str]
-
-    @classmethod
-    def of(cls, a: ir.Model, b: ir.Model) -> Self:
+    def __init__(self, a: ir.Model, b: ir.Model) -> None:
         ours, theirs = ({spec.name: spec for spec in model_inputs(model)} for model in (a, b))
         left = [name for name, spec in ours.items() if spec.required or name in theirs]
         right = [name for name, spec in theirs.items() if spec.required or name in ours]
         names = _paired(left, right)
-        in_b = {name: theirs[other] for name, other in names.items()}
-        inputs = _narrowed(list(ours.values()), in_b)
-        fixed = {
+        self._inputs_in_b = {name: theirs[other] for name, other in names.items()}
+        self.unfed = [name for name in right if name not in names.values()]
+        """B's required inputs that A has nothing for."""
+        self.inputs = _narrowed(list(ours.values()), self._inputs_in_b)
+        """A's inputs, with the axes fixed that B fixes."""
+        self.fixed_shapes = {
             spec.name: tuple(dim for dim in spec.dims if isinstance(dim, int))
-            for spec in inputs
+            for spec in self.inputs
             if spec.dims and spec.dims != ours[spec.name].dims
             if all(isinstance(dim, int) for dim in spec.dims)
         }
+        """Those of them that only B takes in one shape. Samples are cut to fit."""
         of_a, of_b = ([value.name or "" for value in model.graph.outputs] for model in (a, b))
-        outputs = _paired(of_a, of_b)
-        return cls(
-            inputs=inputs,
-            fixed_shapes=fixed,
-            inputs_in_b=in_b,
-            unfed=[name for name in right if name not in names.values()],
-            outputs=outputs,
-            only_in_a=[name for name in of_a if name not in outputs],
-            only_in_b=[name for name in of_b if name not in outputs.values()],
-        )
+        self.outputs = _paired(of_a, of_b)
+        self.only_in_a = [name for name in of_a if name not in self.outputs]
+        self.only_in_b = [name for name in of_b if name not in self.outputs.values()]
 
     def feed_for_b(self, feed: Feed) -> Feed:
         return {
             target.name: _in_type_of(target, feed[name])
-            for name, target in self.inputs_in_b.items()
+            for name, target in self._inputs_in_b.items()
             if name in feed
         }
 
     def notes(self) -> Iterator[Finding]:
         """Where the two interfaces differ."""
         for spec in self.inputs:
-            if (other := self.inputs_in_b.get(spec.name)) is None:
+            if (other := self._inputs_in_b.get(spec.name)) is None:
                 if spec.required:
                     yield CompareNote.UNUSED_INPUT(name=spec.name)
                 continue

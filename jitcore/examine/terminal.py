@@ -2,22 +2,24 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from jitcore.examine.comparison import ModelComparison
 from jitcore.examine.contents import Contents, Port
+from jitcore.examine.differences import ModelComparison
 from jitcore.report import wording
-from jitcore.report.terminal import change_line, note_lines, under_one_label
+from jitcore.report.terminal import under_one_label
 from jitcore.support.text import (
-    NOT_COMPARED,
+    Alert,
     Line,
     bracketed,
     columns,
     counted,
     human_bytes,
+    listed,
     shortened,
 )
 
 _MOST_PORTS, _MOST_OPERATORS, _MOST_ROWS, _MOST_NAMES = 6, 12, 8, 3
 _NAME_WIDTH = 36
+_COMPARED = {"onnx": "output", "safetensors": "tensor"}
 
 
 def contents_lines(contents: Contents) -> Iterator[Line]:
@@ -56,54 +58,48 @@ def largest_tensors(contents: Contents) -> list[str]:
     return columns([header, *rows], "<<<>>") if rows else []
 
 
-def comparison_lines(comparison: ModelComparison) -> Iterator[Line]:
-    a, b, found = comparison.a, comparison.b, comparison.found
-    yield change_line(wording.size_change(a.bytes, b.bytes))
-    yield "Error", error_text(comparison)
+def comparison_lines(found: ModelComparison) -> Iterator[Line]:
+    yield wording.size_change(found.a.bytes, found.b.bytes).line
+    yield "Error", error_text(found)
     if found.reason is None:
         yield "Compared", f"on {found.description}"
     if found.latency:
-        yield change_line(wording.latency_change(found.latency))
-    if a.format == b.format == "onnx":
-        yield change_line(wording.node_change(a.nodes, b.nodes))
+        yield wording.latency_change(found.latency).line
+    if found.a.format == found.b.format == "onnx":
+        yield wording.node_change(found.a.nodes, found.b.nodes).line
     for label, names in (("Only in A", found.only_in_a), ("Only in B", found.only_in_b)):
         if names:
-            shown = ", ".join(shortened(name, _NAME_WIDTH) for name in names[:_MOST_NAMES])
-            yield label, shown + _and_more(len(names) - _MOST_NAMES)
-    yield from note_lines(found.notes)
+            yield label, listed([shortened(name, _NAME_WIDTH) for name in names], _MOST_NAMES)
+    yield from wording.note_lines(found.notes)
 
 
-def error_text(comparison: ModelComparison) -> str:
-    found, kind = comparison.found, _compared_kind(comparison)
+def error_text(found: ModelComparison) -> str:
     if found.reason is not None:
-        return f"{NOT_COMPARED}: {wording.reason_and_remedy(found.reason, found.remedy, 'compare')}"
-    differences, parts = found.differences, []
-    if partial := sum(item.problem is not None for item in differences):
-        parts.append(f"{partial:,} of {counted(len(differences), kind)} {NOT_COMPARED} in full")
+        return wording.not_done("NOT COMPARED", "compare", found.reason, found.remedy)
+    differences, kind, parts = found.differences, _COMPARED[found.a.format], []
+    partial = sum(item.problem is not None for item in differences)
     if found.rel_l2 is not None:
         where = f" in the worst {'other ' * bool(partial)}{kind}" if len(differences) > 1 else ""
         parts.append(f"{found.rel_l2:.3g} relative L2{where}")
     if changed := [item.mismatch for item in differences if item.mismatch is not None]:
         parts.append(f"{max(changed):.1%} of discrete values differ")
-    return "; ".join(parts)
+    if not partial:
+        return "; ".join(parts)
+    headline = f"{partial:,} of {counted(len(differences), kind)} NOT COMPARED"
+    return Alert(headline, "; ".join([" in full", *parts]))
 
 
-def difference_table(comparison: ModelComparison) -> list[str]:
+def difference_table(found: ModelComparison) -> list[str]:
     """The worst outputs or tensors."""
-    every = comparison.found.differences
-    if not (shown := every[:_MOST_ROWS]):
+    if not (shown := found.differences[:_MOST_ROWS]):
         return []
     headings, *cells = wording.error_cells(list(map(vars, shown)))
     rows = [
         (shortened(item.name, _NAME_WIDTH), *figures, item.problem or "")
         for item, figures in zip(shown, cells, strict=True)
     ]
-    header = (_compared_kind(comparison), *headings, "")
-    return [*columns([header, *rows], f"<{'>' * len(headings)}<"), *_rest(every, shown)]
-
-
-def _compared_kind(comparison: ModelComparison) -> str:
-    return "output" if comparison.a.format == "onnx" else "tensor"
+    header = (_COMPARED[found.a.format], *headings, "")
+    return [*columns([header, *rows], f"<{'>' * len(headings)}<"), *_rest(found.differences, shown)]
 
 
 def _ports(label: str, ports: Sequence[Port]) -> list[Line]:
@@ -125,10 +121,5 @@ def _rest(every: Sequence[object], shown: Sequence[object]) -> list[str]:
 
 def _operators(counts: Mapping[str, int]) -> str:
     """Those outside the standard domain decide where a model runs, so they come first."""
-    names = sorted(counts, key=lambda name: "." not in name)[:_MOST_OPERATORS]
-    shown = ", ".join(f"{shortened(name, 50)} {counts[name]:,}" for name in names)
-    return shown + _and_more(len(counts) - len(names))
-
-
-def _and_more(count: int) -> str:
-    return f" and {count:,} more" if count > 0 else ""
+    names = sorted(counts, key=lambda name: "." not in name)
+    return listed([f"{shortened(name, 50)} {counts[name]:,}" for name in names], _MOST_OPERATORS)

@@ -3,11 +3,6 @@
 from jitcore.findings import Code
 
 
-class ComparedOn(Code):
-    GENERATED = "{sets}"
-    TENSORS = "{tensors}; a checkpoint has no graph to run"
-
-
 class NotCompared(Code):
     """Why two models were not compared at all."""
 
@@ -17,9 +12,6 @@ class NotCompared(Code):
     NO_MEMORY = "both do not fit in memory: {shortage}"
     MISSING_INPUT = "B needs the input {name!r}, which A lacks"
     OTHER_OUTPUTS = "their outputs differ in names and in number"
-    A_REFUSES = "A does not run on the samples ({feed}): {error}"
-    B_REFUSES = "B does not run on {feed}: {error}"
-    B_FAILS = "B does not run: {error}"
     FAULT = "{error}"
 
 
@@ -29,10 +21,8 @@ class ToCompare(Code):
     EXPORT = "export it to ONNX"
     SEE_REPORT = "see the report of the run that packed them, or load both in transformers"
     FREE_MEMORY = "free some memory"
-    OTHER_RUNTIME = "run both in the runtime that you deploy to"
     SAME_INPUTS = "give two models that take the same inputs"
     SAME_OUTPUTS = "name them alike"
-    CHECK_SAMPLES = "check the samples' shapes and ranges"
 
 
 class Unmeasured(Code):
@@ -42,6 +32,7 @@ class Unmeasured(Code):
     RANDOM = "random from run to run"
     NON_FINITE = "{count:,} elements differ by being NaN or infinite"
     EMPTY = "empty, or without a finite value"
+    BOTH = "{first}; {second}"
 
 
 class CompareNote(Code):

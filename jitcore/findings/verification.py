@@ -12,6 +12,8 @@ class Inputs(Code):
     NOT_RUN = "not run"
     GENERATED = "{sets} ({shapes})"
     GIVEN = "{samples}"
+    GENERATED_FOR_BOTH = "{sets}"
+    TENSORS = "{tensors}; a checkpoint has no graph to run"
     HELD_OUT = "{inputs} that calibration did not see"
     TIMED = "median of {runs} runs in onnxruntime on {device}, on {shapes}"
 
@@ -32,12 +34,14 @@ class Skipped(Code):
 
     CANNOT_LOAD = "onnxruntime cannot load {model}: {error}"
     FAULT_IN_LOADING = "{model} does not load: {error}"
-    FAULT_IN_RUNNING = "{model} does not run on {inputs} ({shapes}): {error}"
+    DOES_NOT_RUN = "{model} does not run on {inputs} ({shapes}): {error}"
     INPUTS_TOO_LARGE = (
         "the model's inputs have more than the {limit:,} elements that are generated at most"
     )
     REFUSES_GENERATED = "{model} refused every generated input: {error} (with {shapes})"
-    REFUSES_EVERYTHING = "the original runs neither on generated inputs nor on {refusal}"
+    REFUSES_EVERYTHING = (
+        "the original runs neither on generated inputs nor on {inputs} ({shapes}): {error}"
+    )
 
     ROUNDING_DOMINATES = (
         "rounding alone changes the original's output {output!r} too much to compare with it"
@@ -83,7 +87,7 @@ class Observed(Code):
         "Some generated inputs were left out, as {model} fails on them ({shapes}): {error}."
     )
     ONE_SIZE_ONLY = "{model} ran at one size only of {axes}."
-    ONE_FLAG_VALUE = "{model} ran only with {input}={value}."
+    ONE_FLAG_VALUE = "{model} ran only with {flag}={value}."
 
     OPTIMIZATIONS_OFF = (
         "onnxruntime's own graph optimizations change or break the original, so both models were "

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from jitcore.errors import InvalidValue
 from jitcore.io.atomic import check_writable, write_atomically
+from jitcore.report import Result
 from jitcore.report.page import report_page
-from jitcore.report.result import Result
 from jitcore.support.text import as_json
 
 _JSON, _HTML = (".json",), (".html", ".htm")

@@ -9,9 +9,8 @@ from typing import NamedTuple
 from jitcore.compress import TensorReport
 from jitcore.config import Config
 from jitcore.search import Trial
-from jitcore.verify import Latency, Verification, names_scores
-
-SCHEMA_VERSION = 1
+from jitcore.verify import Latency, Verification
+from jitcore.verify.scores import names_scores
 
 
 @dataclass
@@ -40,7 +39,7 @@ class PassReport:
 class Measurements:
     """The fields of a `Report`, which the views read. docs/reports.md describes each."""
 
-    schema_version: int = SCHEMA_VERSION
+    schema_version: int = 1
     bytes_before: int
     bytes_after: int
     nodes_before: int

@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from jitcore.report import wording
 from jitcore.report.measurements import Measurements, tensor_errors
 from jitcore.report.next_steps import next_steps
-from jitcore.support.text import NOT_VERIFIED, Line, columns, printable, shortened
-from jitcore.verify import Verification
+from jitcore.support.text import Line, columns, printable, shortened
 
 _SCREEN_ROWS = 23  # of 24, since the next prompt takes one
 _LONGEST_NOTE = 400
@@ -14,7 +13,7 @@ _LONGEST_NOTE = 400
 
 def as_text(report: Measurements) -> str:
     """The whole report, however long."""
-    pairs = [*_essentials(report), *note_lines(wording.all_notes(report))]
+    pairs = [*_essentials(report), *wording.note_lines(wording.all_notes(report))]
     lines = [f"{label:<10}{printable(text)}" for label, text in pairs]
     return "\n".join([*lines, "", *_pass_table(report)])
 
@@ -27,7 +26,10 @@ def one_screen(
     The table gives way to the notes. Notes that still do not fit are counted.
     """
     essentials = [*_essentials(report), ("Wrote", ", ".join(map(str, written)))]
-    notes = [(label, _clipped(note)) for label, note in note_lines(wording.all_notes(report))]
+    notes = [
+        (label, note if len(note) <= _LONGEST_NOTE else f"{note[:_LONGEST_NOTE]}...")
+        for label, note in wording.note_lines(wording.all_notes(report))
+    ]
     lines, shown = [*essentials, *notes], len(notes)
     while shown > 1 and height(lines) > _SCREEN_ROWS:
         shown = min(shown - 1, _SCREEN_ROWS)
@@ -39,23 +41,6 @@ def one_screen(
     return lines, table if height(lines) + table_rows <= _SCREEN_ROWS else []
 
 
-def verdict(check: Verification) -> str:
-    if check.verified:
-        return f"yes, on {check.brief_description}"
-    return f"{NOT_VERIFIED}: {wording.reason_and_remedy(check.reason, check.remedy, 'verify')}"
-
-
-def change_line(change: wording.Change) -> Line:
-    ratio = f" ({change.ratio})" if change.ratio else ""
-    method = f", {change.method}" if change.method else ""
-    values = f"{change.show(change.before)} -> {change.show(change.after)}"
-    return change.label, f"{values}{ratio}{method}"
-
-
-def note_lines(notes: Iterable[str]) -> list[Line]:
-    return [("Note", note) for note in wording.grouped(notes)]
-
-
 def under_one_label(label: str, texts: Iterable[str]) -> list[Line]:
     return [("" if number else label, text) for number, text in enumerate(texts)]
 
@@ -63,17 +48,18 @@ def under_one_label(label: str, texts: Iterable[str]) -> list[Line]:
 def _essentials(report: Measurements) -> Iterator[Line]:
     """What matters most comes first: size, error, verification, and what to try next."""
     check = report.verification
-    yield change_line(wording.size_change(report.bytes_before, report.bytes_after))
+    yield wording.size_change(report.bytes_before, report.bytes_after).line
     if error := _error_text(report):
         yield "Error", error
     if (budget := report.config.max_error) is not None and check.error is not None:
         plans = f", after trying {len(report.trials)} plans" if len(report.trials) > 1 else ""
         yield "Budget", f"{check.error:.3g} of {budget:g} by {wording.metric_name(report)}{plans}"
-    yield "Verified", verdict(check)
-    yield from map(change_line, wording.running_costs(report))
+    passed = f"yes, on {check.brief_description}"
+    yield "Verified", passed if check.verified else wording.not_verified(check)
+    yield from (cost.line for cost in wording.running_costs(report))
     yield from under_one_label("Next", next_steps(report))
     if report.nodes_before:
-        yield change_line(wording.node_change(report.nodes_before, report.nodes_after))
+        yield wording.node_change(report.nodes_before, report.nodes_after).line
     if report.tensors:
         yield "Weights", wording.weights_text(report)
 
@@ -92,7 +78,3 @@ def _pass_table(report: Measurements) -> list[str]:
     ran = [wording.pass_cells(item) for item in report.passes if item.applied]
     idle = (printable(f"not run: {text}") for text in wording.idle_passes(report.passes))
     return [*(columns([wording.PASS_COLUMNS, *ran], "<>>>>") if ran else []), *idle]
-
-
-def _clipped(note: str) -> str:
-    return note if len(note) <= _LONGEST_NOTE else f"{note[:_LONGEST_NOTE]}..."

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from jitcore.findings import code_of
 from jitcore.report.measurements import Measurements, PassReport, has_scores, left_alone
-from jitcore.support.text import human_bytes
-from jitcore.verify import Latency
+from jitcore.support.text import Alert, Line, human_bytes
+from jitcore.verify import Latency, Verification
 
 PASS_COLUMNS = ("pass", "removed", "modified", "saved", "seconds")
 
@@ -33,6 +33,12 @@ class Change:
     ratio: str | None = None
     method: str | None = None
     """How it was measured, where that is not obvious."""
+
+    @property
+    def line(self) -> Line:
+        ratio = f" ({self.ratio})" if self.ratio else ""
+        method = f", {self.method}" if self.method else ""
+        return self.label, f"{self.show(self.before)} -> {self.show(self.after)}{ratio}{method}"
 
 
 def size_change(before: int, after: int) -> Change:
@@ -121,7 +127,7 @@ def all_notes(report: Measurements) -> list[str]:
     return [*report.notes, *report.verification.notes]
 
 
-def grouped(notes: Iterable[str]) -> list[str]:
+def note_lines(notes: Iterable[str]) -> list[Line]:
     """Count the notes of one code: a decoder has dozens of outputs, and may earn one for each."""
     alike = defaultdict(list)
     for note in notes:
@@ -130,7 +136,7 @@ def grouped(notes: Iterable[str]) -> list[str]:
     for group in alike.values():
         many = len(group) > _FEW_ALIKE
         shown += [f"{group[0]} ({len(group) - 1} more like this.)"] if many else group
-    return shown
+    return [("Note", note) for note in shown]
 
 
 def lossy_or_lossless(report: Measurements) -> str:
@@ -142,10 +148,14 @@ def metric_name(report: Measurements) -> str:
     return metric if isinstance(metric, str) else getattr(metric, "__name__", "a function")
 
 
-def reason_and_remedy(reason: str | None, remedy: str | None, aim: str) -> str:
-    """Two sentences, of which the second begins "To AIM". A library's message may end in a stop."""
+def not_verified(check: Verification) -> Alert:
+    return not_done("NOT VERIFIED", "verify", check.reason or "", check.remedy)
+
+
+def not_done(headline: str, aim: str, reason: str, remedy: str | None) -> Alert:
+    """The reason may quote a library's message, which may end in a full stop."""
     advice = f" To {aim}, {remedy.rstrip('.')}." if remedy else ""
-    return f"{(reason or '').rstrip('.')}.{advice}"
+    return Alert(headline, f": {reason.rstrip('.')}.{advice}")
 
 
 def _size_ratio(before: int, after: int) -> str:

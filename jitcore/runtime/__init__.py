@@ -5,8 +5,7 @@ Every worker process imports this package, so onnx and most of jitcore are impor
 
 from jitcore.runtime.library import Fault, Killed, NotEnoughMemory, RunError, TimedOut
 from jitcore.runtime.limits import Limits, chosen_seconds
-from jitcore.runtime.provider import Runtime
-from jitcore.runtime.session import Session
+from jitcore.runtime.session import Runtime, Session
 from jitcore.runtime.workers import start_early, stop_idle_workers
 
 __all__ = [

@@ -42,7 +42,7 @@ def chosen_seconds() -> float | None:
 def _size(model: bytes | Path | None) -> int:
     if not isinstance(model, Path):
         return len(model or b"")
-    from jitcore.io.models import file_size
+    from jitcore.io.reading import file_size
 
     try:
         return file_size(model)

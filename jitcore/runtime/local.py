@@ -53,10 +53,7 @@ class LoadedModel:
         try:
             source = model if isinstance(model, bytes) else _source(model, options)
             # onnxruntime borrows their memory for as long as the session lives.
-            self._weights = {
-                name: ort.OrtValue.ortvalue_from_numpy(np.require(array, requirements="C"))
-                for name, array in spec.weights.items()
-            }
+            self._weights = {name: _wrapped(array) for name, array in spec.weights.items()}
             for name, value in self._weights.items():
                 options.add_initializer(name, value)
             # The fallback would retry on the same provider, and prints to stdout.
@@ -84,18 +81,10 @@ class LoadedModel:
     def _run(self, feed: dict[str, Any]) -> dict[str, Any]:
         results: dict[str, Any] = {}
         if plain := [name for name in self._names if name not in self._as_bytes]:
-            results.update(
-                zip(plain, self._session.run(plain, feed, self._run_options), strict=True)
-            )
+            values = self._session.run(plain, feed, self._run_options)
+            results.update(zip(plain, values, strict=True))
         if self._as_bytes:
-            wrap = onnxruntime().OrtValue.ortvalue_from_numpy
-            wrapped = {
-                name: wrap(np.require(value, requirements="C"))
-                if isinstance(value, np.ndarray)
-                else value
-                for name, value in feed.items()
-                if value is not None
-            }
+            wrapped = {name: _wrapped(value) for name, value in feed.items() if value is not None}
             values = self._session.run_with_ort_values(self._as_bytes, wrapped, self._run_options)
             results.update(zip(self._as_bytes, map(_from_bytes, values), strict=True))
         return {name: results[name] for name in self._names}
@@ -123,6 +112,12 @@ def _default_threads() -> int:
 def _crosses_as_bytes(type_name: str) -> bool:
     match = re.fullmatch(r"tensor\((\w+)\)", type_name)
     return match is not None and match[1] not in _NUMPY_TYPES
+
+
+def _wrapped(value: Any) -> Any:
+    if not isinstance(value, np.ndarray):
+        return value
+    return onnxruntime().OrtValue.ortvalue_from_numpy(np.require(value, requirements="C"))
 
 
 def _to_runtime(value: Any) -> Any:

@@ -1,6 +1,7 @@
 """Python values through a pipe between jitcore and its own worker.
 
 A message is a pickle followed by the raw memory of its arrays, so that neither side copies them.
+multiprocessing.connection would: it gathers each message in a buffer of its own.
 """
 
 import pickle

@@ -1,14 +1,75 @@
-"""A model in onnxruntime, in a worker process, so that a crash or a hang is only an error."""
+"""The installed onnxruntime, and its sessions, which run in workers so that a crash is an error."""
 
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
+
+import numpy as np
 
 from jitcore.runtime.library import RunError, onnxruntime
 from jitcore.runtime.limits import Limits
 from jitcore.runtime.local import LoadedModel, SessionSpec
 from jitcore.runtime.workers import Worker, claim_worker
+
+_CPU = "CPUExecutionProvider"
+_USUAL_LIMITS = Limits()
+_OLDEST_OPSET = 7
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """The installed onnxruntime with one execution provider. Every session comes from here.
+
+    `threads` is the number within an operator; None takes all the cores that this process may use.
+    """
+
+    provider: str = _CPU
+    threads: int | None = None
+
+    def session(
+        self,
+        model: bytes | Path,
+        *,
+        optimize: bool = True,
+        weights: Mapping[str, np.ndarray] | None = None,
+        limits: Limits = _USUAL_LIMITS,
+        in_process: bool = False,
+    ) -> "Session":
+        """Load a model, for a `with` block. Raises RunError.
+
+        `optimize` switches onnxruntime's own graph rewrites. `weights` replaces initializers of the
+        main graph by arrays of the same shape and type. `in_process` does without a worker, and so
+        without `limits`: it is for work that can neither crash nor take long.
+        """
+        source = model if isinstance(model, bytes) else Path(model).absolute()
+        spec = SessionSpec(source, self.provider, self.threads, optimize, dict(weights or {}))
+        return Session(spec, limits, in_process)
+
+    @property
+    def device(self) -> str:
+        """Where models run, in words."""
+        return "the CPU" if self.provider == _CPU else f"its {self.provider}"
+
+    @property
+    def version(self) -> str | None:
+        """None when onnxruntime is not installed."""
+        try:
+            return str(onnxruntime().__version__)
+        except RunError:
+            return None
+
+    @property
+    def available_providers(self) -> list[str]:
+        return [] if self.version is None else list(onnxruntime().get_available_providers())
+
+    @property
+    def max_opset(self) -> int | None:
+        """The newest opset of the standard domain that loads; None without onnxruntime."""
+        return None if self.version is None else _probe_max_opset()
 
 
 class Session:
@@ -72,3 +133,21 @@ class Session:
         # The full limit needs the model's size, so it is worked out only once the least has passed.
         limits, model = self._limits, self._spec.model
         return worker.ask(request, limits.seconds(None), lambda: limits.seconds(model))
+
+
+@functools.cache
+def _probe_max_opset() -> int | None:
+    import onnx
+    from onnx import helper
+
+    x, y = (helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1]) for name in "xy")
+    graph = helper.make_graph([helper.make_node("Neg", ["x"], ["y"])], "probe", [x], [y])
+    for opset in range(onnx.defs.onnx_opset_version(), _OLDEST_OPSET - 1, -1):
+        imports = [helper.make_opsetid("", opset)]
+        model = helper.make_model(graph, opset_imports=imports, ir_version=7).SerializeToString()
+        try:
+            with Runtime(threads=1).session(model, optimize=False, in_process=True):
+                return opset
+        except RunError:
+            continue
+    return None

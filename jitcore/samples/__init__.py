@@ -1,11 +1,10 @@
 """Inputs to run a model on: the user's samples, read and put into batches, or generated ones."""
 
-from jitcore.samples.given import Samples
-from jitcore.samples.inputs import Dim, Feed, Input, Shapes, feed_text, is_float, model_inputs
+from jitcore.samples.batches import Samples
+from jitcore.samples.inputs import Feed, Input, Shapes, feed_text, is_float, model_inputs
 from jitcore.samples.reading import read_samples
 
 __all__ = [
-    "Dim",
     "Feed",
     "Input",
     "Samples",

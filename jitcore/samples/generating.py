@@ -5,6 +5,7 @@ import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -32,8 +33,8 @@ class Guess:
     def resized(self, sizes: dict[str, int]) -> "Guess":
         return replace(self, sizes=self.sizes | sizes)
 
-    def refilled(self, filling: Filling) -> "Guess":
-        return replace(self, filling=filling)
+    def refilled(self, **changes: Any) -> "Guess":
+        return replace(self, filling=replace(self.filling, **changes))
 
 
 class FeedGenerator:
@@ -71,7 +72,7 @@ class FeedGenerator:
         # Likely shapes are tried with every filling before any unlikely shape is.
         for group in (distinct[:_LIKELY_SHAPES], distinct[_LIKELY_SHAPES:]):
             for each in dict.fromkeys(fillings):
-                yield from (guess.refilled(each) for guess in group)
+                yield from (replace(guess, filling=each) for guess in group)
 
     def departures(self, guess: Guess, wanted: AxisSizes) -> dict[str, int]:
         """Return the wanted size of each axis that has another size in `guess`."""

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from jitcore.errors import InvalidValue
-from jitcore.support.text import bracketed, counted
+from jitcore.support.text import bracketed, counted, listed
 
 Feed = dict[str, Any]
 Shapes = Mapping[str, tuple[int, ...]]
@@ -93,9 +93,7 @@ def feed_text(feed: Feed, limit: int = 3) -> str:
             return f"{name} ({counted(len(value), 'item')})"
         return f"{name}{bracketed(value.shape)}" if value.ndim else f"{name}={value}"
 
-    parts = [text(name, value) for name, value in feed.items()]
-    rest = f" and {len(parts) - limit} more" if len(parts) > limit else ""
-    return ", ".join(parts[:limit]) + rest or "no inputs"
+    return listed([text(name, value) for name, value in feed.items()], limit) or "no inputs"
 
 
 def _describe(value: ir.Value) -> Input:

@@ -1,9 +1,8 @@
 """Where samples come from: a path, a dict of arrays, or an iterable of dicts."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,15 +10,10 @@ import onnx_ir as ir
 
 from jitcore.errors import InvalidType, InvalidValue
 from jitcore.io.sources import as_path
+from jitcore.samples.batches import Samples
+from jitcore.samples.files import read_path
 from jitcore.samples.fitting import fitted
-from jitcore.samples.given import Samples
-from jitcore.samples.inputs import Feed, Input, model_inputs
-from jitcore.samples.numpy_files import read_numpy
-from jitcore.samples.onnx_data_sets import read_data_sets
-
-# A reader returns the feeds at a path, in order, by the file or folder that each came from, and
-# nothing if the path is not of its kind. The last reader takes all that is left.
-_READERS: tuple[Callable[[Path, list[Input]], dict[str, Feed]], ...] = (read_data_sets, read_numpy)
+from jitcore.samples.inputs import Input, model_inputs
 
 
 def read_samples(
@@ -29,18 +23,14 @@ def read_samples(
     inputs = model_inputs(model)
     given: Mapping[str, Mapping[str, Any]]
     if isinstance(data, str | os.PathLike):
-        given = _read_path(data, inputs)
+        if not os.fspath(data):  # Path would take it for the current folder
+            raise InvalidValue("the path of the samples is empty; give a file or a folder")
+        given = read_path(as_path(data), inputs)
     elif isinstance(data, Iterable) and not (isinstance(data, Mapping) or hasattr(data, "shape")):
         given = _collect(data, inputs)
     else:
         given = _collect([data], inputs)
-    return Samples.batched(fitted(given, inputs), model, {})
-
-
-def _read_path(path: str | os.PathLike[str], inputs: list[Input]) -> dict[str, Feed]:
-    if not os.fspath(path):  # Path would take it for the current folder
-        raise InvalidValue("the path of the samples is empty; give a file or a folder")
-    return next(feeds for read in _READERS if (feeds := read(as_path(path), inputs)))
+    return Samples(fitted(given, inputs), model, {})
 
 
 def _collect(items: Iterable[Any], inputs: list[Input]) -> dict[str, Mapping[str, Any]]:

@@ -9,7 +9,7 @@ from typing import Any
 import onnx_ir as ir
 
 from jitcore.graph.dataflow import DataFlow
-from jitcore.graph.nodes import optional
+from jitcore.graph.nodes import optional, tensor_of
 from jitcore.samples.inputs import Input, is_float
 
 # Operators whose result holds elements of their first input, unchanged.
@@ -218,13 +218,7 @@ def _size(value: ir.Value | None, axis: int, flow: DataFlow) -> int | None:
 
 def _constant(value: ir.Value | None) -> ir.TensorProtocol | None:
     """Unlike a rewrite, a guess at inputs may take an input's default for a constant."""
-    if value is None:
-        return None
-    node = value.producer()
-    if node is None or node.op_type != "Constant":
-        return value.const_value
-    attribute = node.attributes.get("value")
-    return None if attribute is None or attribute.is_ref() else attribute.as_tensor()
+    return value.const_value if value and not value.producer() else tensor_of(value)
 
 
 def _integer(node: ir.Node, name: str, default: int) -> int:

@@ -1,18 +1,39 @@
-"""Putting numbers, names and tables into text."""
+"""Putting numbers, names, tables and records into text."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import is_dataclass
+from typing import Any, Self
 
 Line = tuple[str, str]
 """A label and its text."""
 
-NOT_VERIFIED, NOT_COMPARED = "NOT VERIFIED", "NOT COMPARED"
-"""The command shows these in colour."""
+
+class Alert(str):
+    """A text that begins with a `headline`, such as NOT VERIFIED, which views make stand out."""
+
+    headline: str
+
+    def __new__(cls, headline: str, rest: str = "") -> Self:
+        alert = super().__new__(cls, headline + rest)
+        alert.headline = headline
+        return alert
 
 
 def as_json(value: object) -> str:
     """In ASCII, where no name can steer the terminal."""
-    return json.dumps(value, indent=2, allow_nan=False) + "\n"
+    return json.dumps(value, indent=2, allow_nan=False, default=_encodable) + "\n"
+
+
+def plain(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy in JSON's own types: records become dicts, and findings their sentences."""
+    return dict(json.loads(json.dumps(fields, default=_encodable)))
+
+
+def _encodable(value: Any) -> Any:
+    if hasattr(value, "to_dict"):
+        return value.to_dict()
+    return vars(value) if is_dataclass(value) else value.item()  # a NumPy scalar
 
 
 def printable(text: str) -> str:
@@ -22,6 +43,11 @@ def printable(text: str) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(texts: Sequence[str], most: int) -> str:
+    """The first few, and a count of the rest."""
+    return ", ".join(texts[:most]) + (f" and {len(texts) - most:,} more" if texts[most:] else "")
 
 
 def bracketed(dims: Iterable[object]) -> str:

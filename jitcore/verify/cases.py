@@ -9,7 +9,7 @@ from jitcore.samples import Feed, Samples, feed_text
 from jitcore.verify.outputs import Outputs, as_outputs
 
 # A random bool repeats itself by chance, so a model that runs quickly is run many times.
-_FEWEST_REPEATS, _MOST_REPEATS, _REPEAT_SECONDS = 1, 200, 0.05
+_MOST_REPEATS, _REPEAT_SECONDS = 200, 0.05
 # With this many elements changing between runs, two equal runs are not chance.
 _CLEARLY_RANDOM = 16
 
@@ -44,7 +44,7 @@ def run_case(session: Session, name: str, feed: Feed, flow: DataFlow) -> Case:
     deadline = time.perf_counter() + _REPEAT_SECONDS
     for repeat in range(_MOST_REPEATS):
         undecided = flow.random_outputs - changes.keys()
-        if not undecided or (repeat >= _FEWEST_REPEATS and time.perf_counter() > deadline):
+        if not undecided or (repeat and time.perf_counter() > deadline):
             break
         again = as_outputs(session.run(feed))
         for output in undecided:
@@ -52,10 +52,6 @@ def run_case(session: Session, name: str, feed: Feed, flow: DataFlow) -> Case:
                 changes[output] = changed
     clear = frozenset(output for output, count in changes.items() if count >= _CLEARLY_RANDOM)
     return Case(name, feed, expected, frozenset(changes), clear, seconds)
-
-
-def runnable_batches(session: Session, samples: Samples) -> tuple[Feed, ...]:
-    return samples.batches if is_divisible(session, samples) else samples.whole
 
 
 def is_divisible(session: Session, samples: Samples) -> bool:

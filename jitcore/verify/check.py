@@ -10,24 +10,20 @@ from jitcore.findings import Finding
 from jitcore.findings.verification import Inputs, Remedy, Skipped
 from jitcore.graph.footprint import memory_shortage
 from jitcore.graph.inlining import MAX_INLINED_NODES, inlined_size
-from jitcore.runtime import Fault, NotEnoughMemory, RunError, Runtime
+from jitcore.runtime import RunError, Runtime
 from jitcore.samples import Feed, Input, Samples, Shapes, feed_text, model_inputs
 from jitcore.support.text import counted
 from jitcore.verify.cases import Case, run_case
-from jitcore.verify.comparison import CaseComparison
+from jitcore.verify.comparison import CaseComparison, Verification
 from jitcore.verify.input_search import InputSearch
 from jitcore.verify.metrics import Metric
 from jitcore.verify.pair import ModelPair
-from jitcore.verify.record import Unverifiable, Verification
 from jitcore.verify.runnable import Runnable
+from jitcore.verify.unverifiable import InputsRefused, Unverifiable, cannot_run, require_runtime
 
 # The original's outputs are kept while the result runs. Past this size the two take turns.
 _ROUND_BYTES = 256 << 20
 _SHAPES_SHOWN = 3
-
-
-class _Refused(Exception):
-    """The original does not run on one of the user's batches."""
 
 
 def verify(
@@ -57,11 +53,6 @@ def verify(
         return Verification.skipped(error.reason, error.remedy)
     except MemoryError:
         return Verification.skipped(Skipped.NO_MEMORY_TO_COMPARE(), Remedy.MORE_MEMORY())
-
-
-def require_runtime(runtime: Runtime) -> None:
-    if runtime.version is None:
-        raise Unverifiable(Skipped.NO_RUNTIME(), Remedy.INSTALL_RUNTIME())
 
 
 def _require_room(original: Runnable, result: Runnable) -> None:
@@ -95,20 +86,20 @@ class _Verifier:
         description = Inputs.GIVEN(samples=counted(samples.count, "given sample"))
         try:
             return self._compare(samples.batches, samples.counts).record(description)
-        except _Refused as error:
-            refusal = str(error)
+        except InputsRefused as error:
+            refusal = error.reason.values
         if len(samples.whole) < len(samples.batches):  # what looks like a batch axis may not be one
-            with suppress(_Refused):
+            with suppress(InputsRefused):
                 return self._compare(samples.whole, [None] * len(samples.whole)).record(description)
         # Whether the model runs on any input tells if it or the samples are at fault.
         try:
             self._generate()
         except Unverifiable as error:
-            reason = Skipped.REFUSES_EVERYTHING(refusal=refusal)
+            reason = Skipped.REFUSES_EVERYTHING(**refusal)
             raise Unverifiable(reason, Remedy.CHECK_SAMPLES()) from error
         raise InvalidValue(
-            f"the model does not run on {refusal}; it runs on generated inputs, so check the "
-            "samples' shapes and ranges"
+            "the model does not run on {inputs} ({shapes}): {error}; it runs on generated inputs, "
+            "so check the samples' shapes and ranges".format_map(refusal)
         )
 
     def _generate(self) -> tuple[list[Case], list[Finding]]:
@@ -134,17 +125,7 @@ class _Verifier:
                 try:
                     case = run_case(session, name, feed, self.pair.original.flow)
                 except RunError as error:
-                    raise _does_not_run(error, name, feed) from error
+                    raise cannot_run("the original", name, feed, error) from error
                 cases.append(replace(case, samples=count))
                 size += case.nbytes
         return cases
-
-
-def _does_not_run(error: RunError, name: str, feed: Feed) -> Unverifiable | _Refused:
-    model, shapes = "the original", feed_text(feed)
-    if isinstance(error, Fault):
-        reason = Skipped.FAULT_IN_RUNNING(model=model, inputs=name, shapes=shapes, error=str(error))
-        return Unverifiable(reason, error.remedy)
-    if isinstance(error, NotEnoughMemory):
-        return Unverifiable(Skipped.NO_MEMORY_TO_RUN(model=model), Remedy.MORE_MEMORY())
-    return _Refused(f"{name} ({shapes}): {error}")

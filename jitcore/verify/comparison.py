@@ -2,19 +2,62 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from jitcore.findings import Finding
 from jitcore.findings.verification import Inputs, Observed, Remedy, Skipped
-from jitcore.support.text import counted
+from jitcore.support.text import counted, plain
 from jitcore.verify.cases import Case
 from jitcore.verify.lossless import LosslessCheck
 from jitcore.verify.metrics import METRICS, Meter, Metric
-from jitcore.verify.outputs import breakage
-from jitcore.verify.pair import Answers, ModelPair, differs
-from jitcore.verify.record import Verification
+from jitcore.verify.outputs import Outputs, breakage
+from jitcore.verify.pair import ModelPair, differs
 
 # Where rounding explains an error this large, it would explain a fault too.
 _MEANINGLESS_ERROR = 0.3
+_NOT_RUN = Inputs.NOT_RUN()
+
+
+@dataclass(frozen=True)
+class Verification:
+    """How a result compared with its original, or why it could not be compared.
+
+    `inputs` is "data" or "generated". `rel_l2` and `max_abs_error` are the worst over the outputs.
+    `outputs` holds both by output name, with `mismatch`, the share of elements that changed in an
+    integer, bool or string output. `kl` and `top1` are taken for lossy results. `error` is the
+    value of the chosen metric. A figure that does not apply is None.
+    """
+
+    verified: bool
+    inputs: str | None = None
+    description: str = _NOT_RUN
+    rel_l2: float | None = None
+    max_abs_error: float | None = None
+    outputs: dict[str, dict[str, float | None]] = field(default_factory=dict)
+    reason: str | None = None
+    remedy: str | None = None
+    notes: tuple[str, ...] = ()
+    kl: float | None = None
+    top1: float | None = None
+    error: float | None = None
+
+    @classmethod
+    def skipped(cls, reason: str, remedy: str | None = None) -> "Verification":
+        """Return the record of a result that was not run against its original."""
+        return cls(verified=False, reason=reason, remedy=remedy)
+
+    @property
+    def brief_description(self) -> str:
+        """`description` without the shapes of generated inputs."""
+        full = self.description
+        if isinstance(full, Finding) and full.code is Inputs.GENERATED:
+            return str(full.values["sets"])
+        return full
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the fields as plain JSON values."""
+        return plain(vars(self))
 
 
 class CaseComparison:
@@ -41,30 +84,25 @@ class CaseComparison:
         if optimized is None:
             self._notes.append(Observed.OPTIMIZATIONS_OFF())
         answers = optimized or self._pair.run_result(cases, optimize=False)
-        if self._lossy:
-            self._add_lossy(answers)
-        else:
+        if not self._lossy:
             check = LosslessCheck(self._pair, cases)
-            self._add_lossless(check.accept(answers, optimized=optimized is not None))
+            answers = check.accept(answers, optimized=optimized is not None)
             self._notes += check.notes
-
-    def _add_lossy(self, answers: Answers) -> None:
-        """Any error is allowed. Only a broken output is refused."""
-        for case, outputs in answers.items():
-            for name, want in case.comparable.items():
-                got = outputs[name]
-                reshaped = want.form != got.form
-                any_shape = reshaped and self._pair.may_change_shape(name)
-                if detail := breakage(want, got, any_shape=any_shape):
-                    raise differs(case, name, detail)
-                self._reshaped[name] += reshaped
-            self._meter.add(case.expected, outputs, case.samples, skip=case.random)
-
-    def _add_lossless(self, answers: Answers) -> None:
-        """Where rounding changed a shape, the elements no longer correspond."""
         for case, outputs in answers.items():
             reshaped = {n for n, want in case.comparable.items() if want.form != outputs[n].form}
-            self._meter.add(case.expected, outputs, case.samples, skip=case.random | reshaped)
+            if self._lossy:
+                self._require_unbroken(case, outputs, reshaped)
+                self._reshaped.update(reshaped)
+            # Where rounding alone changed a shape, the elements no longer correspond.
+            skipped = case.random if self._lossy else case.random | reshaped
+            self._meter.add(case.expected, outputs, case.samples, skip=skipped)
+
+    def _require_unbroken(self, case: Case, outputs: Outputs, reshaped: set[str]) -> None:
+        """A lossy result may have any error. Only a broken output is refused."""
+        for name, want in case.comparable.items():
+            any_shape = name in reshaped and self._pair.may_change_shape(name)
+            if detail := breakage(want, outputs[name], any_shape=any_shape):
+                raise differs(case, name, detail)
 
     def record(self, description: Finding, notes: Sequence[Finding] = ()) -> Verification:
         generated = description.code is Inputs.GENERATED

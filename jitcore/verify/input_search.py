@@ -13,9 +13,9 @@ from jitcore.samples import Feed, Input, feed_text
 from jitcore.samples.axes import AxisSizes
 from jitcore.samples.generating import FALLBACK_SPREADS, MOST_ELEMENTS, FeedGenerator, Guess
 from jitcore.samples.values import Filling, Spread
-from jitcore.support.text import counted
+from jitcore.support.text import listed
 from jitcore.verify.cases import Case, run_case
-from jitcore.verify.record import Unverifiable
+from jitcore.verify.unverifiable import Unverifiable, cannot_run
 
 _SEARCH_SECONDS = 30  # for one feed
 _MOST_VARIATIONS = 24  # of one kind
@@ -51,7 +51,8 @@ class InputSearch:
         self._session, self._flow, self._subject = session, flow, subject
         self._generator = FeedGenerator(inputs, flow)
         self._first_refusal: Finding | None = None
-        self._faults: list[tuple[Fault, str]] = []  # each with the shapes that caused it
+        self._faults: list[Unverifiable] = []  # crashes and hangs
+        self._is_stuck = False
         self._noise_settings: Feed = {}  # they go into every feed
         self.notes: list[Finding] = []
 
@@ -62,35 +63,27 @@ class InputSearch:
     def cases(self, *, stress: bool) -> list[Case]:
         """Run feeds of several sizes; with `stress`, unusual ones too. Raises Unverifiable."""
         first = self._without_noise(self._require(_FIRST))
-        accepted = [first, *self._at_other_sizes(first.guess)]
-        extras = self._with_other_flags(first.guess)
+        guess, all_off = first.guess, self._generator.all_flags_off
+        opposite = replace(guess.filling, seed=1, flags=all_off, optionals=False)
+        tried = [first, self._find(_SECOND, opposite)]
+        if guess.sizes:
+            tried.append(self._find(_SINGLE, replace(guess.filling, seed=2), thorough=False))
+        extras = [
+            self._try(guess.refilled(seed=3 + flags, flags=flags))
+            for flags in range(1, min(all_off, _MOST_FLAG_SETTINGS))
+        ]
         if stress:
-            extras += self._stressed(first.guess)
+            extras += self._stressed(guess)
+        accepted = list(filter(None, tried))
         accepted += [each for each in extras if each and each.finite_share >= first.finite_share]
         self._note_gaps(accepted)
         return [replace(each.case, name=f"generated set {i}") for i, each in enumerate(accepted, 1)]
-
-    def _at_other_sizes(self, first: Guess) -> list[_Accepted]:
-        all_off = self._generator.all_flags_off
-        found = [
-            self._find(_SECOND, replace(first.filling, seed=1, flags=all_off, optionals=False))
-        ]
-        if first.sizes:
-            found.append(self._find(_SINGLE, replace(first.filling, seed=2), thorough=False))
-        return list(filter(None, found))
-
-    def _with_other_flags(self, first: Guess) -> list[_Accepted | None]:
-        return [
-            self._try(first.refilled(replace(first.filling, seed=3 + flags, flags=flags)))
-            for flags in range(1, min(self._generator.all_flags_off, _MOST_FLAG_SETTINGS))
-        ]
 
     def _stressed(self, first: Guess) -> list[_Accepted | None]:
         """Try large values, other values than the defaults, and axes of unequal size."""
         generator, tried = self._generator, []
         if generator.inputs:
-            wide = replace(first.filling, seed=3, spread=Spread.WIDE)
-            tried.append(self._try(first.refilled(wide)))
+            tried.append(self._try(first.refilled(seed=3, spread=Spread.WIDE)))
         if changes := generator.other_defaults():
             tried.append(self._try(first, changes))
         return tried + [self._try(guess) for guess in generator.uneven(first)[:_MOST_VARIATIONS]]
@@ -99,11 +92,7 @@ class InputSearch:
         if found := self._find(wanted, Filling(seed=0)):
             return found
         if self._faults:
-            fault, shapes = self._faults[-1]
-            reason = Skipped.FAULT_IN_RUNNING(
-                model=self._subject, inputs="generated inputs", shapes=shapes, error=str(fault)
-            )
-            raise Unverifiable(reason, fault.remedy)
+            raise self._faults[-1]
         if self._first_refusal:
             raise Unverifiable(self._first_refusal, Remedy.SAMPLES_OR_SHAPES())
         raise Unverifiable(Skipped.INPUTS_TOO_LARGE(limit=MOST_ELEMENTS), Remedy.GIVE_SAMPLES())
@@ -119,30 +108,27 @@ class InputSearch:
         return None
 
     def _try(self, guess: Guess, changes: Feed | None = None) -> _Accepted | None:
-        if self._has_given_up() or (feed := self._generator.feed(guess)) is None:
+        if self._is_stuck or (feed := self._generator.feed(guess)) is None:
             return None
         feed |= self._noise_settings | (changes or {})
         try:
             return _Accepted(guess, run_case(self._session, "", feed, self._flow))
         except Fault as error:
-            # A copy, as the traceback would keep every feed of this search in memory.
-            self._faults.append((type(error)(str(error)), feed_text(feed)))
+            self._faults.append(cannot_run(self._subject, "generated inputs", feed, error))
+            # Other values may avoid a crash, as in a division. A hang takes too long to repeat.
+            is_costly = isinstance(error, TimedOut | Killed)
+            self._is_stuck = is_costly or len(self._faults) >= _MOST_CRASHES
         except RunError as error:
             self._first_refusal = self._first_refusal or Skipped.REFUSES_GENERATED(
                 model=self._subject, error=str(error), shapes=feed_text(feed)
             )
         return None
 
-    def _has_given_up(self) -> bool:
-        """Other values may avoid a crash, as in a division. A hang takes too long to repeat."""
-        stuck = any(isinstance(fault, TimedOut | Killed) for fault, _ in self._faults)
-        return stuck or len(self._faults) >= _MOST_CRASHES
-
     def _with_finite_outputs(self, best: _Accepted) -> _Accepted:
         guess = best.guess
         for spread in FALLBACK_SPREADS:
             if best.finite_share < 1 and spread is not guess.filling.spread:
-                other = self._try(guess.refilled(replace(guess.filling, spread=spread)))
+                other = self._try(guess.refilled(spread=spread))
                 if other and other.finite_share > best.finite_share:
                     best = other
         return best
@@ -171,20 +157,13 @@ class InputSearch:
 
     def _note_gaps(self, accepted: list[_Accepted]) -> None:
         if self._faults:
-            fault, shapes = self._faults[-1]
-            self.notes.append(
-                Observed.INPUTS_LEFT_OUT(model=self._subject, shapes=shapes, error=str(fault))
-            )
+            self.notes.append(Observed.INPUTS_LEFT_OUT(**self._faults[-1].reason.values))
         model = self._subject.capitalize()
         if unvaried := self._generator.unvaried([each.guess for each in accepted]):
-            axes = [f"{name}={size}" for name, size in unvaried.items()]
-            named, others = axes[:_MOST_AXES_NAMED], axes[_MOST_AXES_NAMED:]
-            rest = f" and {counted(len(others), 'other')}" if others else ""
-            self.notes.append(Observed.ONE_SIZE_ONLY(model=model, axes=", ".join(named) + rest))
+            axes = listed([f"{name}={size}" for name, size in unvaried.items()], _MOST_AXES_NAMED)
+            self.notes.append(Observed.ONE_SIZE_ONLY(model=model, axes=axes))
         feeds = [each.case.feed for each in accepted]
         for name in self._generator.flags:
             seen = {bool(np.all(feed[name])) for feed in feeds if name in feed}
             if len(seen) == 1:
-                self.notes.append(
-                    Observed.ONE_FLAG_VALUE(model=model, input=name, value=seen.pop())
-                )
+                self.notes.append(Observed.ONE_FLAG_VALUE(model=model, flag=name, value=seen.pop()))

@@ -2,7 +2,8 @@
 
 import statistics
 import time
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from jitcore.findings.verification import Inputs
@@ -10,13 +11,16 @@ from jitcore.graph.dataflow import DataFlow
 from jitcore.graph.footprint import memory_shortage
 from jitcore.runtime import NotEnoughMemory, RunError, Runtime, Session
 from jitcore.samples import Feed, Input, Samples, Shapes, feed_text, model_inputs
+from jitcore.support.text import plain
 from jitcore.verify.cases import is_divisible
 from jitcore.verify.input_search import InputSearch
-from jitcore.verify.record import Unverifiable
 from jitcore.verify.runnable import Runnable
+from jitcore.verify.unverifiable import Unverifiable
 
 _WARM_UP_RUNS, _WARM_UP_SECONDS = 3, 1.0
 _FEWEST_RUNS, _MOST_RUNS, _SECONDS = 3, 200, 3.0
+
+_Run = tuple[Session, Feed]
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,7 @@ class Latency:
     description: str
 
     def to_dict(self) -> dict[str, Any]:
-        return {**asdict(self), "description": str(self.description)}
+        return plain(vars(self))
 
 
 def measure_latency(
@@ -54,7 +58,7 @@ def measure_latency(
         except Unverifiable as error:
             raise RunError(f"{error.reason}; {error.remedy}") from error
         with result.session(runtime) as after:
-            return time_in_turns(runtime, (before, after), (feed, feed))
+            return time_in_turns(runtime, (before, feed), (after, feed))
 
 
 def timing_feed(
@@ -70,32 +74,22 @@ def timing_feed(
     return samples.first if is_divisible(session, samples) else samples.whole[0]
 
 
-def time_in_turns(
-    runtime: Runtime, sessions: tuple[Session, Session], feeds: tuple[Feed, Feed]
-) -> Latency:
-    """Time each session on its own feed. Raises RunError."""
-    _take_turns(sessions, feeds, 1, _WARM_UP_RUNS, _WARM_UP_SECONDS)
-    times = _take_turns(sessions, feeds, _FEWEST_RUNS, _MOST_RUNS, _SECONDS)
-    before_ms, after_ms = (1e3 * statistics.median(seconds) for seconds in times)
-    shapes = " and on ".join(dict.fromkeys(map(feed_text, feeds)))
-    description = Inputs.TIMED(runs=len(times[0]), device=runtime.device, shapes=shapes)
+def time_in_turns(runtime: Runtime, *runs: _Run) -> Latency:
+    """Time two sessions, each on its own feed. Raises RunError."""
+    _take_turns(runs, 1, _WARM_UP_RUNS, _WARM_UP_SECONDS)
+    turns = _take_turns(runs, _FEWEST_RUNS, _MOST_RUNS, _SECONDS)
+    before_ms, after_ms = (1e3 * statistics.median(times) for times in zip(*turns, strict=True))
+    shapes = " and on ".join(dict.fromkeys(feed_text(feed) for _, feed in runs))
+    description = Inputs.TIMED(runs=len(turns), device=runtime.device, shapes=shapes)
     return Latency(before_ms, after_ms, before_ms / after_ms, description)
 
 
-def _take_turns(
-    sessions: tuple[Session, Session],
-    feeds: tuple[Feed, Feed],
-    fewest: int,
-    most: int,
-    seconds: float,
-) -> tuple[list[float], list[float]]:
-    times: tuple[list[float], list[float]] = ([], [])
+def _take_turns(runs: Sequence[_Run], fewest: int, most: int, seconds: float) -> list[list[float]]:
+    turns: list[list[float]] = []
     deadline = time.perf_counter() + seconds
-    for turn in range(most):
-        if turn >= fewest and time.perf_counter() > deadline:
-            break
+    while len(turns) < fewest or (len(turns) < most and time.perf_counter() <= deadline):
         # Strict alternation: each run finds the caches as the other model left them.
-        for session, feed, own in zip(sessions, feeds, times, strict=True):
+        for session, feed in runs:
             session.run(feed)
-            own.append(session.seconds)
-    return times
+        turns.append([session.seconds for session, _ in runs])
+    return turns

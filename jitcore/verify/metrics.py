@@ -10,6 +10,7 @@ from typing import Any, Protocol, cast
 import numpy as np
 
 from jitcore.errors import InvalidValue
+from jitcore.support.text import listed
 from jitcore.verify.elements import ElementErrors
 from jitcore.verify.outputs import Output, Outputs, as_outputs, breakage
 from jitcore.verify.scores import ChangedAnswers, Divergence, answer_outputs, scored_outputs
@@ -142,9 +143,8 @@ def _does_not_apply(metric: Metric, batches: list[Outputs]) -> InvalidValue:
         meter.add(batch, batch)
     others = [name for name in METRICS if meter.value(name) is not None]
     forms = [f"{name!r} is {output.form:.60}" for name, output in batches[0].items()]
-    found = ", ".join(forms[:3]) + (", ..." if forms[3:] else "")
     remedy = f"use {' or '.join(others)}" if others else "give samples that produce finite results"
     return InvalidValue(
         f"the metric {metric} applies to no output: it needs {METRICS[str(metric)].needs}, but "
-        f"{found or 'none can be compared'}; {remedy}"
+        f"{listed(forms, 3) or 'none can be compared'}; {remedy}"
     )

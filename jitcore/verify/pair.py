@@ -5,21 +5,13 @@ from collections.abc import Iterable, Sequence
 
 from jitcore.errors import VerificationError
 from jitcore.findings.verification import Remedy, Skipped
-from jitcore.runtime import (
-    Fault,
-    Killed,
-    Limits,
-    NotEnoughMemory,
-    RunError,
-    Runtime,
-    Session,
-    TimedOut,
-)
+from jitcore.runtime import Fault, Killed, NotEnoughMemory, RunError, Runtime, Session, TimedOut
+from jitcore.runtime.limits import Limits
 from jitcore.verify.cases import Case
 from jitcore.verify.outputs import Outputs, as_outputs, changed_form
 from jitcore.verify.perturb import perturbed_feed, perturbed_weights
-from jitcore.verify.record import Unverifiable
 from jitcore.verify.runnable import Runnable
+from jitcore.verify.unverifiable import Unverifiable, cannot_load
 
 _MOST_SLOWDOWN = 20  # a result may always take this many times as long as the original
 
@@ -54,13 +46,13 @@ class ModelPair:
         try:
             return self.original.session(self._runtime, optimize=optimize)
         except (TimedOut, Killed, NotEnoughMemory) as error:
-            raise _cannot_load(error) from error
-        except RunError as error:
-            cause = str(error)
-        try:
-            return self.original.session(self._runtime, optimize=not optimize)
-        except RunError as error:
-            raise _cannot_load(error if isinstance(error, Fault) else RunError(cause)) from error
+            raise cannot_load("the original", error) from error
+        except RunError as first:
+            try:
+                return self.original.session(self._runtime, optimize=not optimize)
+            except RunError as second:
+                cause = second if isinstance(second, Fault) else RunError(str(first))
+                raise cannot_load("the original", cause) from second
 
     def run_optimized_original(self, cases: Iterable[Case]) -> Answers:
         """Return no answers if it fails."""
@@ -148,15 +140,3 @@ class ModelPair:
             apart = case.expected[name].count_changes(case.expected[other])
             if apart and not any(run[name].count_changes(run[other]) for run in (got, again)):
                 raise _LostRandomness(f"output {name!r} shares its random draws with {other!r}")
-
-
-def _cannot_load(error: RunError) -> Unverifiable:
-    model, cause = "the original", str(error)
-    if isinstance(error, NotEnoughMemory):
-        return Unverifiable(Skipped.NO_MEMORY_TO_LOAD(model=model), Remedy.MORE_MEMORY())
-    if isinstance(error, Fault):
-        return Unverifiable(Skipped.FAULT_IN_LOADING(model=model, error=cause), error.remedy)
-    # onnxruntime has no error code for a model that is newer than it.
-    too_new = "opset" in cause.lower() or "IR version" in cause
-    remedy = Remedy.NEWER_RUNTIME if too_new else Remedy.COMPARE_DEPLOYED
-    return Unverifiable(Skipped.CANNOT_LOAD(model=model, error=cause), remedy())

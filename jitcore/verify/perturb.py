@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from jitcore.samples import Feed, is_float
-from jitcore.verify.outputs import finfo
+from jitcore.verify.outputs import finfo, widened
 
 # In units of the last place. Sums in float32 and float64 round at every term, which adds up;
 # narrower types are summed in float32, and round once.
@@ -45,7 +45,7 @@ def perturbed_feed(feed: Feed, attempt: int) -> Feed:
 def _perturbed(values: np.ndarray, rng: np.random.Generator, attempt: int) -> np.ndarray:
     """Attempts come in opposite pairs, so that one of the two pushes a near-tie over."""
     size = float(finfo(values.dtype).eps) * (_ROUNDING_OF_SUMS if values.itemsize >= 4 else 1)
-    wide = values if values.itemsize >= 4 else values.astype(np.float32)
+    wide = widened(values)
     steps = (2 * rng.random(values.shape, np.float32) - 1) * (-size if attempt % 2 else size)
     with np.errstate(invalid="ignore", over="ignore"):
         # Whole numbers are exact: they were never rounded.

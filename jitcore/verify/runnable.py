@@ -9,8 +9,8 @@ import onnx_ir as ir
 
 from jitcore.errors import InvalidModel
 from jitcore.graph.dataflow import DataFlow
-from jitcore.io.models import stage_model
 from jitcore.io.reading import data_locations
+from jitcore.io.writing import stage_model
 from jitcore.runtime import RunError, Runtime, Session
 
 

@@ -32,9 +32,10 @@ def help_of(name):
 
 
 @pytest.mark.parametrize("name", ["", *get_command(app).commands])
-def test_help_shows_no_value_for_a_switch(name):
+def test_help_shows_no_types(name):
     assert "--help" in help_of(name)
     assert "bool" not in help_of(name).lower()
+    assert not re.search(r"<\w+>|{\w+}", help_of(name))
 
 
 @pytest.mark.parametrize("name", ["", "optimize", "compare", "inspect"])

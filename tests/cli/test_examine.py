@@ -62,6 +62,27 @@ def test_what_cannot_be_compared_is_said_and_still_timed(other, cause):
     assert found["latency"]["after_ms"] > 0
 
 
+def test_an_output_with_two_problems_reports_both():
+    Path("samples").mkdir()
+    for rows in (4, 3):
+        np.savez(f"samples/{rows}.npz", x=-np.ones((rows, 4), np.float32))
+    other = "(float[N,4] x) => (float[4,N] y) { t = Transpose(x) y = Log(t) }"
+    (found,) = compared(SAME, other, "--data samples")[1]["differences"]
+    assert found["problem"] == (
+        "float32[3,4] in A, float32[4,3] in B; 16 elements differ by being NaN or infinite"
+    )
+
+
+def test_only_a_real_alert_is_coloured(monkeypatch):
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    yellow = "\x1b[1;33m"
+    onnx.save(renamed(layers(), x="NOT COMPARED", y="NOT VERIFIED"), "in.onnx")
+    assert yellow not in jitcore("inspect in.onnx").stdout
+    assert f"{yellow}NOT VERIFIED\x1b" in jitcore("optimize in.onnx -o o.onnx --no-verify").stdout
+
+
 def test_an_extra_output_is_listed():
     more = "(float[N,4] x) => (float[N,4] z, float[N,4] y) { y = Identity(x) z = Neg(x) }"
     _, found = compared(SAME, more)

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from jitcore import optimize
-from jitcore.cli.console import height, show_lines
+from jitcore.cli.console import height, show
 from jitcore.findings import Code
 from jitcore.report.terminal import one_screen
 from tests.checkpoints.builders import llama
@@ -60,7 +60,7 @@ def test_kl_and_top_answers_are_shown_only_for_scores(line, shown):
 def test_notes_that_do_not_fit_are_counted(capsys):
     notes = [f"note {number} " * 12 for number in range(50)]
     lines, table = one_screen(with_notes(notes), ["o.onnx"], height)
-    show_lines(lines)
+    show(lines)
     text = capsys.readouterr().out
     shown = sum(note.strip() in text for note in notes)
     assert 20 <= rows(text) < 24

@@ -8,7 +8,7 @@ import numpy as np
 import onnx.parser
 from onnx import numpy_helper
 
-from jitcore.io.models import read_model
+from jitcore.io.reading import read_model
 from jitcore.runtime import Runtime
 from jitcore.verify import Runnable, verify
 

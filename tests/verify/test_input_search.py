@@ -5,7 +5,7 @@ import pytest
 from jitcore.graph.dataflow import DataFlow
 from jitcore.runtime import Runtime
 from jitcore.samples import model_inputs
-from jitcore.verify import InputSearch
+from jitcore.verify.input_search import InputSearch
 from tests.verify.models import build, check, rand
 
 

@@ -6,7 +6,7 @@ from jitcore.errors import VerificationError
 from jitcore.findings.verification import Observed, Skipped
 from jitcore.runtime import Runtime
 from jitcore.samples import read_samples
-from jitcore.verify import Output
+from jitcore.verify.outputs import Output
 from jitcore.verify.tolerance import Tolerance, beyond_rounding
 from tests.verify.models import build, check, rand
 

@@ -7,19 +7,14 @@ from functools import partial
 from importlib import resources
 from pathlib import Path
 
-import onnx_ir as ir
-
 from jitcore.config import Config
-from jitcore.graph.stored import stored_tensors
 from jitcore.io.hub import is_hub_address
-from jitcore.report import wording
-from jitcore.report.measurements import Measurements
+from jitcore.report import Result, wording
+from jitcore.report.measurements import Measurements, tensor_errors
 from jitcore.report.next_steps import next_steps
 from jitcore.report.page import graph, search, tensors
-from jitcore.report.page.cards import cards
 from jitcore.report.page.markup import Html, first_few, folded, name, section, tag, with_flags
-from jitcore.report.result import Result
-from jitcore.support.text import NOT_VERIFIED
+from jitcore.report.page.plots import bars
 from jitcore.support.version import __version__
 
 _MOST_NOTES = 6
@@ -41,10 +36,10 @@ def report_page(result: Result, model: str, output: Path) -> str:
         "main",
         "",
         _header(report, source, _last_part(output)),
-        tag("div", "cards", cards(report)),
+        tag("div", "cards", _cards(report)),
         _advice(report),
         search.budget_search(report),
-        _tensors(result),
+        tensors.tensor_section(result),
         graph.operators(report),
         graph.outputs(report),
         graph.passes(report),
@@ -63,8 +58,8 @@ def _header(report: Measurements, source: str, output: str) -> Html:
     if check.verified:
         css, word, rest = "good", "Verified", f" on {check.brief_description}"
     else:
-        cause = wording.reason_and_remedy(check.reason, check.remedy, "verify")
-        css, word, rest = "warning", NOT_VERIFIED, f": {cause}"
+        alert = wording.not_verified(check)
+        css, word, rest = "warning", alert.headline, alert.removeprefix(alert.headline)
     return tag(
         "header",
         "",
@@ -74,22 +69,53 @@ def _header(report: Measurements, source: str, output: str) -> Html:
     )
 
 
+def _cards(report: Measurements) -> Iterator[Html]:
+    yield _change_card(wording.size_change(report.bytes_before, report.bytes_after))
+    yield _error_card(report)
+    yield from map(_change_card, wording.running_costs(report))
+    if report.nodes_before:
+        yield _change_card(wording.node_change(report.nodes_before, report.nodes_after))
+    else:
+        count = len(report.tensors)
+        done = sum(tensor.reason is None for tensor in report.tensors)
+        drawing = bars(count, before=count, after=done)
+        yield _card("Compressed", f"{done:,}", f"of {count:,} tensors", drawing)
+
+
+def _change_card(change: wording.Change) -> Html:
+    before, after = change.before, change.after
+    detail = ", ".join(filter(None, (f"from {change.show(before)}", change.ratio)))
+    drawing = bars(max(before, after), before=before, after=after)
+    return _card(change.label, change.show(after), detail, drawing)
+
+
+def _error_card(report: Measurements) -> Html:
+    budget, error = report.config.max_error, report.verification.error
+    if budget is not None and error is not None:
+        detail = f"of a budget of {budget:g}, by {wording.metric_name(report)}"
+        used = bars(max(budget, error), before=budget, error=error)
+        return _card("Error", f"{error:.3g}", detail, used)
+    if figures := wording.output_errors(report):
+        first, *others = figures
+        return _card("Error", first.number, ", ".join([first.meaning, *map(str, others)]))
+    if errors := tensor_errors(report):
+        detail = f"relative L2 in the median tensor, at most {errors.worst:.3g}"
+        return _card("Error of the weights", f"{errors.median:.3g}", detail)
+    return _card("Error", "?", "not measured")
+
+
+def _card(label: str, figure: str, detail: str, drawing: Html | None = None) -> Html:
+    return tag(
+        "div", "card", tag("h2", "", label), tag("b", "", figure), tag("p", "", detail), drawing
+    )
+
+
 def _advice(report: Measurements) -> Iterator[Html]:
     methods = (f"{cost.label} is the {cost.method}." for cost in wording.running_costs(report))
     notes = [*wording.all_notes(report), *methods]
     for title, texts in (("What to try next", next_steps(report)), ("Notes", notes)):
         if items := [tag("li", "", with_flags(text)) for text in texts]:
             yield section(title, None, first_few(items, _MOST_NOTES, partial(tag, "ul", "")))
-
-
-def _tensors(result: Result) -> Html | None:
-    if result.report.tensors:
-        return tensors.compressed_tensors(
-            result.report.tensors, wording.weights_text(result.report)
-        )
-    if isinstance(result.model, ir.Model):
-        return tensors.unchanged_tensors(list(stored_tensors(result.model)))
-    return None
 
 
 def _settings(config: Config) -> Html | None:

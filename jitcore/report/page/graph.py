@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from jitcore.report.measurements import Measurements
 from jitcore.report.page.markup import Child, Html, first_few, folded, name, section, table, tag
-from jitcore.report.page.plots import bar_rows, before_and_after, legend, with_figure
+from jitcore.report.page.plots import bar_rows, bars, legend, with_figure
 from jitcore.report.wording import PASS_COLUMNS, error_cells, idle_passes, pass_cells
 
 _MOST_OPERATORS, _MOST_OUTPUTS = 14, 6
@@ -24,13 +24,13 @@ def operators(report: Measurements) -> Html | None:
     def row(op: str) -> tuple[Child, Child]:
         old, new = counts[op]
         figure = f"{old:,}" if old == new else f"{old:,} → {new:,}"
-        return name(op), with_figure(before_and_after(largest, old, new), figure)
+        return name(op), with_figure(bars(largest, before=old, after=new), figure)
 
     decoding = " Decoding compressed weights adds nodes." if _adds_nodes(report) else ""
     return section(
         "Operators",
         f"{report.nodes_before:,} nodes before and {report.nodes_after:,} after.{decoding}",
-        legend(("before", "before"), ("after", "after")),
+        legend(before="before", after="after"),
         first_few(order, _MOST_OPERATORS, rows),
     )
 

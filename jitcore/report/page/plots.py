@@ -29,6 +29,12 @@ class PlotAxis:
             return 100 * (math.log(value) - math.log(low)) / (math.log(high) - math.log(low))
         return 100 * (value - low) / (high - low)
 
+    def across(self, value: float) -> str:
+        return f"{self.percent(value):.2f}%"
+
+    def down(self, value: float) -> str:
+        return f"{100 - self.percent(value):.2f}%"
+
 
 def linear_axis(values: Iterable[float], label: Callable[[float], str], *, zero: bool) -> PlotAxis:
     values = list(values)
@@ -55,32 +61,20 @@ def fitting_axis(values: Iterable[float], label: Callable[[float], str]) -> Plot
     return PlotAxis(ticks, lambda v: label(0 if has_zero and v == ticks[0] else v), log=True)
 
 
-def legend(*entries: tuple[str, str]) -> Html:
-    """Each entry is the class of a mark, and its meaning."""
-    keys = (tag("span", "", tag("i", css), text) for css, text in entries)
+def legend(**meanings: str) -> Html:
+    """Here and below, a keyword is the CSS class of a mark."""
+    keys = (tag("span", "", tag("i", css), text) for css, text in meanings.items())
     return tag("p", "legend", keys)
 
 
-def bars(largest: float, *values: tuple[str, float]) -> Html:
-    """Thin horizontal bars, one below the other. Each value comes with its class."""
-    thickness = 8 if len(values) == 1 else 6
-    rects = (
-        tag(
-            "rect",
-            css,
-            y=i * (thickness + 2),
-            height=thickness,
-            rx=2,
-            width=f"{max(100 * value / largest, 0.4):.2f}%",
-        )
-        for i, (css, value) in enumerate(values)
-        if value > 0
-    )
+def bars(largest: float, **values: float) -> Html:
+    """Thin horizontal bars, one below the other."""
+    thickness, rects = 8 if len(values) == 1 else 6, []
+    for i, (css, value) in enumerate(values.items()):
+        if value > 0:
+            top, width = i * (thickness + 2), f"{max(100 * value / largest, 0.4):.2f}%"
+            rects.append(tag("rect", css, y=top, height=thickness, rx=2, width=width))
     return tag("svg", "bars", rects, height=len(values) * (thickness + 2) - 2, aria_hidden="true")
-
-
-def before_and_after(largest: float, before: float, after: float) -> Html:
-    return bars(largest, ("before", before), ("after", after))
 
 
 def plot(
@@ -88,50 +82,30 @@ def plot(
 ) -> Html:
     grid = []
     for tick in y.ticks:
-        level = down(y, tick)
+        level = y.down(tick)
         grid.append(tag("line", "grid", x1=0, x2="100%", y1=level, y2=level))
         grid.append(tag("text", "tick end", y.label(tick), x=-8, y=level, dy=4))
     if x is not None:
         for i, tick in enumerate(x.ticks):
             css = "tick middle odd" if i % 2 else "tick middle"  # narrow windows drop the odd
-            grid.append(tag("text", css, x.label(tick), x=across(x, tick), y="100%", dy=18))
+            grid.append(tag("text", css, x.label(tick), x=x.across(tick), y="100%", dy=18))
     heading = f"{title}, on a logarithmic scale" if y.log else title
-    return tag(
-        "figure",
-        "with-ticks" if x else "",
-        tag("figcaption", "", heading),
-        tag(
-            "div", "frame", tag("svg", "", grid, marks, height=height, role="img", aria_label=title)
-        ),
-        caption and tag("p", "axis", caption),
-    )
+    drawing = tag("svg", "", grid, marks, height=height, role="img", aria_label=title)
+    parts = tag("figcaption", "", heading), tag("div", "frame", drawing)
+    return tag("figure", "with-ticks" if x else "", parts, caption and tag("p", "axis", caption))
 
 
-def column_chart(y: PlotAxis, *series: tuple[str, Sequence[float]]) -> Html:
+def column_chart(y: PlotAxis, **series: Sequence[float]) -> Html:
     """A column for each value, each series as one path, which stays light with thousands."""
-    count = len(series[0][1])
+    count = max(map(len, series.values()))
     width = 0.8 if count <= 200 else 1
-    paths = (
-        tag(
-            "path",
-            css,
-            d="".join(
-                f"M{i} 100v-{max(y.percent(value), 0.8):.1f}h{width}V100z"
-                for i, value in enumerate(values)
-                if value > 0
-            ),
-        )
-        for css, values in series
-    )
+
+    def outline(values: Sequence[float]) -> str:
+        heights = ((i, max(y.percent(value), 0.8)) for i, value in enumerate(values) if value > 0)
+        return "".join(f"M{i} 100v-{height:.1f}h{width}V100z" for i, height in heights)
+
+    paths = (tag("path", css, d=outline(values)) for css, values in series.items())
     return tag("svg", "", paths, viewBox=f"0 0 {count} 100", preserveAspectRatio="none")
-
-
-def across(x: PlotAxis, value: float) -> str:
-    return f"{x.percent(value):.2f}%"
-
-
-def down(y: PlotAxis, value: float) -> str:
-    return f"{100 - y.percent(value):.2f}%"
 
 
 def bar_rows(css: str, header: Sequence[str], rows: Iterable[Sequence[Child]]) -> Html:

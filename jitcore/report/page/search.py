@@ -4,15 +4,7 @@ from collections.abc import Sequence
 
 from jitcore.report.measurements import Measurements
 from jitcore.report.page.markup import Html, folded, section, table, tag
-from jitcore.report.page.plots import (
-    across,
-    bytes_label,
-    down,
-    fitting_axis,
-    legend,
-    linear_axis,
-    plot,
-)
+from jitcore.report.page.plots import bytes_label, fitting_axis, legend, linear_axis, plot
 from jitcore.report.wording import metric_name
 from jitcore.support.text import counted, human_bytes
 
@@ -31,34 +23,30 @@ def budget_search(report: Measurements) -> Html | None:
         y = linear_axis(_padded(errors), "{:.4g}".format, zero=False)
     else:
         y = fitting_axis([*errors, (1 + _MARGIN) * budget], "{:.3g}".format)
-    level = down(y, budget)
+    level = y.down(budget)
     marks = [
         tag("rect", "allowed", y=level, width="100%", height=f"{y.percent(budget):.2f}%"),
         tag("line", "limit", x1=0, x2="100%", y1=level, y2=level),
         tag("text", "mark end", f"budget {budget:g}", x="100%", y=level, dx=-4, dy=-12),
     ]
+    rows = []
     for trial in trials:
         css = "within" if trial.error <= budget else "over"
         tip = tag("title", "", f"{human_bytes(trial.bytes)}, error {trial.error:.4g}")
-        marks.append(
-            tag("circle", css, tip, cx=across(x, trial.bytes), cy=down(y, trial.error), r=5)
-        )
+        marks.append(tag("circle", css, tip, cx=x.across(trial.bytes), cy=y.down(trial.error), r=5))
+        rows.append((f"{trial.bytes:,}", f"{trial.error:.4g}", css))
     if error is not None:
-        left, top = across(x, report.bytes_after), down(y, error)
+        left, top = x.across(report.bytes_after), y.down(error)
         text = f"chosen: {human_bytes(report.bytes_after)}"
         # The label goes below left, which is empty: no plan is both smaller and more exact.
         css, shift = ("mark end", -12) if x.percent(report.bytes_after) > 40 else ("mark", -10)
         drop = 26 if y.percent(error) > 12 else -16
         marks.append(tag("circle", "chosen", tag("title", "", text), cx=left, cy=top, r=9))
         marks.append(tag("text", css, text, x=left, y=top, dx=shift, dy=drop))
-    rows = (
-        (f"{trial.bytes:,}", f"{trial.error:.4g}", "within" if trial.error <= budget else "over")
-        for trial in trials
-    )
     return section(
         "Budget search",
         f"The search built and ran {counted(len(trials), 'plan')}, each a real compressed model.",
-        legend(("within", "within the budget"), ("over", "over it"), ("chosen", "the result")),
+        legend(within="within the budget", over="over it", chosen="the result"),
         plot(f"Error by {metric_name(report)}", y, x, "size of the model", 240, marks),
         folded("The plans", table(("bytes", "error", "budget"), rows, ">><")),
     )
