@@ -5,8 +5,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from jitcore.compress import Stored, TensorReport
+from jitcore.compress import TensorReport
 from jitcore.compress.mappings import plan_saved
+from jitcore.compress.rounding import Stored
 from jitcore.compress.scheme import Scheme
 from jitcore.config import Config
 from jitcore.findings import Finding

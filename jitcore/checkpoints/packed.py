@@ -17,9 +17,9 @@ from jitcore.checkpoints.architectures import (
 )
 from jitcore.checkpoints.layouts import Keys
 from jitcore.checkpoints.planning import plan_shard
-from jitcore.compress import Stored
 from jitcore.compress.checks import check_smaller
 from jitcore.compress.mappings import stored_bytes
+from jitcore.compress.rounding import Stored
 from jitcore.compress.scheme import Scheme, TensorReport
 from jitcore.config import Config, named_formats
 from jitcore.errors import UnsupportedOperation

@@ -4,9 +4,6 @@
 `graphs`, `mappings` and the checkpoints package find the weights and store the results.
 """
 
-from jitcore.compress.graphs import compress_weights
-from jitcore.compress.mappings import compress_mapping
-from jitcore.compress.rounding import Stored
 from jitcore.compress.scheme import TensorReport
 
-__all__ = ["Stored", "TensorReport", "compress_mapping", "compress_weights"]
+__all__ = ["TensorReport"]

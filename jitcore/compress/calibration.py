@@ -1,6 +1,6 @@
 """The statistics of each layer's inputs, gathered from samples in bounded memory."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from jitcore.compress.recording import input_rows, record
 from jitcore.graph.editor import Editor
 from jitcore.graph.nodes import Array, attribute, is_op, operand, tensor_of
 from jitcore.samples import Feed
+from jitcore.support.progress import Progress
 
 # A layer with more inputs than this has their sizes recorded, and not their correlations.
 _MAX_INPUTS = 8192
@@ -35,35 +36,24 @@ class _LayerInput:
         return 4 * self.groups * self.inputs * (self.inputs if self.inputs <= _MAX_INPUTS else 1)
 
 
-@dataclass(frozen=True)
-class Calibration:
-    """The file with the moments of each weight's inputs. They are read one layer at a time."""
-
-    files: Mapping[str | None, Path]
-
-    def __bool__(self) -> bool:
-        return bool(self.files)
-
-    def moments(self, name: str | None, *, correlations: bool = True) -> list[Moments] | None:
-        """One for each group of the weight's channels, if its layer's input was seen."""
-        if name not in self.files:
-            return None
-        with np.load(self.files[name]) as saved:
-            importance, order = saved["importance"], saved["order"]
-            has_feedback = correlations and "feedback" in saved
-            feedback = saved["feedback"] if has_feedback else [None] * len(order)
-        return list(map(Moments, importance, order, feedback))
+def load_moments(path: Path, *, correlations: bool = True) -> list[Moments]:
+    """One for each group of a weight's channels."""
+    with np.load(path) as saved:
+        importance, order = saved["importance"], saved["order"]
+        has_feedback = correlations and "feedback" in saved
+        feedback = saved["feedback"] if has_feedback else [None] * len(order)
+    return list(map(Moments, importance, order, feedback))
 
 
-def calibrate(
+def gather_moments(
     editor: Editor,
     plans: Sequence[WeightPlan],
     feeds: Sequence[Feed],
     folder: Path,
-    progress: Callable[[int, int], None],
+    progress: Progress,
     max_bytes: int = _BYTES_AT_ONCE,
-) -> Calibration:
-    """Run the feeds, and keep the moments in `folder`. Raises RunError.
+) -> dict[str | None, Path]:
+    """Run the feeds, and return the file in `folder` with each weight's moments. Raises RunError.
 
     The model is run once for each set of layers whose sums fit in `max_bytes` together.
     """
@@ -78,11 +68,11 @@ def calibrate(
     rounds = _rounds(list(weights), max_bytes)
     sums = (item for sources in rounds for item in _products(editor, sources, feeds))
     for done, (source, products, count) in enumerate(sums):
-        progress(done, len(weights))
+        progress("calibration", done, len(weights))
         path = folder / f"{done}.npz"
         if _save(path, [moments_from(group, count) for group in products]):
             files.update(dict.fromkeys(weights[source], path))
-    return Calibration(files)
+    return files
 
 
 def _source_of(plan: WeightPlan, model: ir.Model) -> _LayerInput | None:

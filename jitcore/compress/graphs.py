@@ -8,7 +8,7 @@ from jitcore.compress.activations import Grid, insert_pairs, on_grid
 from jitcore.compress.checks import check_smaller
 from jitcore.compress.encodings import Encoder
 from jitcore.compress.planning import Planner, WeightPlan, opset_ceiling
-from jitcore.compress.rounder import Rounder
+from jitcore.compress.recipe import Recipe
 from jitcore.compress.scheme import TensorReport
 from jitcore.config import TARGETS, Config, named_formats
 from jitcore.errors import UnsupportedOperation
@@ -71,18 +71,15 @@ def raise_opset_for(editor: Editor, config: Config) -> None:
 
 
 def compress_weights(
-    editor: Editor,
-    config: Config,
-    rounder: Rounder,
-    grids: Mapping[str, Grid],
-    progress: Callable[[int, int], None],
+    editor: Editor, recipe: Recipe, progress: Callable[[int, int], None]
 ) -> list[TensorReport]:
     """Compress each weight in the model's present opset, and return a record of every tensor."""
-    planner = Planner(editor, config, editor.opset, grids)
+    planner = Planner(editor, recipe.config, editor.opset, recipe.grids)
     candidates, plans = list(planner.candidates()), list(planner.plans())
     # By name, which a value keeps when its node is rebuilt.
     paired = {a.name or "": b.name or "" for a, b in on_grid(editor.model, plans).items()}
-    grids = {**grids, **{name: grids[source] for name, source in paired.items() if source in grids}}
+    grids = dict(recipe.grids)
+    grids |= {name: grids[source] for name, source in paired.items() if source in grids}
     records = []
     upcoming = {now.value: then.tensor for now, then in itertools.pairwise(plans)}
     most_cached = _CACHED_WEIGHTS * max((plan.tensor.nbytes for plan in plans), default=0)
@@ -93,7 +90,7 @@ def compress_weights(
             try:
                 plan = planner.plan(value, tensor)
                 reader.advance(upcoming.get(value))
-                record = _compress(plan, editor, rounder, grids)
+                record = _compress(plan, editor, recipe, grids)
             except Unfit as unfit:
                 name, format = value.name or "", tensor.dtype.numpy().name
                 record = TensorReport.left_alone(name, format, tensor.nbytes, unfit.reason)
@@ -105,9 +102,9 @@ def compress_weights(
 
 
 def _compress(
-    plan: WeightPlan, editor: Editor, rounder: Rounder, grids: Mapping[str, Grid]
+    plan: WeightPlan, editor: Editor, recipe: Recipe, grids: Mapping[str, Grid]
 ) -> TensorReport:
-    rounded, record = rounder.round(plan)
+    rounded, record = recipe.round(plan)
     grid = grids[operand(layer, 0).name or ""] if (layer := plan.static_layer) else None
     encoder = Encoder(plan, rounded, editor, grid)
     check_smaller(record.bytes_before, encoder.nbytes)

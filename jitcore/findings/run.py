@@ -43,6 +43,8 @@ class RunNote(Code):
     RULE_LEFT_OUT = "The rule {rule} was left out, as it {cause}"
     CHANGED_RESULTS = "changed the results: {error}"
     """The cause in a RULE_LEFT_OUT, for a rule that bisection found."""
+    INLINING_GREW = "made the model larger"
+    """A cause for leaving out inlining. It is no fault, so the report does not mention it."""
 
 
 class Advice(Code):

@@ -1,5 +1,6 @@
 """A model on its way through the passes, and the one function that runs and measures a pass."""
 
+import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -7,15 +8,20 @@ from typing import Generic, Self, TypeVar
 
 import onnx_ir as ir
 
+from jitcore.findings import Finding
+from jitcore.findings.verification import Skipped
 from jitcore.graph.editor import Editor
+from jitcore.optimizer.job import Job
 from jitcore.optimizer.snapshot import Snapshot, take_snapshot
 from jitcore.passes.settings import apply_settings
-from jitcore.passes.spec import Changes, Context, Model, PassSpec, Phase
+from jitcore.passes.spec import Changes, Model, PassSpec, Phase
 from jitcore.report import PassReport
 from jitcore.support.garbage import rare_collections
+from jitcore.verify import Latency, Verification
 
 # Real models settle in three or four rounds. Every round leaves a valid model.
 _MAX_ROUNDS = 16
+_NOT_VERIFIED = Verification.skipped(Skipped.SWITCHED_OFF())
 
 _T = TypeVar("_T")
 ModelT = TypeVar("ModelT", bound=Model)
@@ -34,6 +40,8 @@ class Draft(Generic[_T]):
     """Those of all the passes together."""
     editor: Editor | None = None
     """Kept from pass to pass for the shapes that it has inferred, as long as they hold."""
+    verification: Verification = _NOT_VERIFIED
+    latency: Latency | None = None
 
     @classmethod
     def start(cls, model: _T, passes: Sequence[PassSpec], snapshot: Snapshot) -> Self:
@@ -46,14 +54,17 @@ class Draft(Generic[_T]):
     def passes(self, phase: Phase) -> list[PassSpec]:
         return [spec for spec in self.reports if spec.phase is phase]
 
+    def noting(self, *notes: Finding) -> Self:
+        return replace(self, changes=self.changes + Changes(notes=notes))
+
     def idle(self, spec: PassSpec, reason: str) -> Self:
         """Record why a pass did not run, unless it did in an earlier round."""
         if self.reports[spec].applied:
             return self
         return replace(self, reports={**self.reports, spec: self._unchanged(spec, reason)})
 
-    def ran(self, spec: PassSpec, changes: Changes, after: Snapshot) -> Self:
-        """Credit the pass with all that happened since the last snapshot, such as its search."""
+    def ran(self, spec: PassSpec, changes: Changes, after: Snapshot, seconds: float) -> Self:
+        """Credit the pass with all that changed since the last snapshot."""
         before = self.last
         old = self.reports[spec] if self.reports[spec].applied else self._unchanged(spec)
         nbytes = old.bytes_after + after.nbytes - before.nbytes
@@ -73,7 +84,7 @@ class Draft(Generic[_T]):
             operations_modified=old.operations_modified + modified,
             size_reduction_bytes=old.bytes_before - nbytes,
             precision_preserved=not is_lossy,
-            seconds=old.seconds + after.taken_at - before.taken_at,
+            seconds=old.seconds + seconds,
             rules=dict(Counter(old.rules) + changes.rules),
         )
         reports = {**self.reports, spec: report}
@@ -84,49 +95,51 @@ class Draft(Generic[_T]):
         return PassReport(spec.name, False, reason, nbytes, nbytes, nodes, nodes)
 
 
-def clean(model: ModelT, passes: Sequence[PassSpec], context: Context) -> Draft[ModelT]:
+def clean(model: ModelT, job: Job) -> Draft[ModelT]:
     """The clean stage: every pass that comes before compression."""
-    draft = _settle(_begin(model, passes, context), context)
+    draft = _settle(_begin(model, job), job)
     for spec in draft.passes(Phase.ONCE):
-        draft, changed = run_pass(spec, draft, context)
-        if changed:
-            draft = _settle(draft, context)
+        before, draft = draft.last, run_pass(spec, draft, job)
+        if draft.last.differs_from(before):
+            draft = _settle(draft, job)
     return draft
 
 
-def run_pass(spec: PassSpec, draft: Draft[ModelT], context: Context) -> tuple[Draft[ModelT], bool]:
-    """Also returns whether the model changed."""
-    model, before = draft.model, draft.last
-    if reason := spec.why_idle(model, context.config):
-        return draft.idle(spec, reason), False
-    context.progress(spec.name, 0, 1)
-    changes, editor = spec.run(model, context, draft.editor)
-    context.progress(spec.name, 1, 1)
+def run_pass(
+    spec: PassSpec, draft: Draft[ModelT], job: Job, started: float | None = None
+) -> Draft[ModelT]:
+    """The pass's time counts from `started`, if work was done for it beforehand."""
+    if reason := spec.why_idle(draft.model, job.config):
+        return draft.idle(spec, reason)
+    job.progress(spec.name, 0, 1)
+    started = started or time.perf_counter()
+    changes, editor = spec.run(draft.model, job, draft.editor)
+    seconds = time.perf_counter() - started
+    job.progress(spec.name, 1, 1)
     # A direct edit may change the size in ways that a snapshot does not show, as metadata does.
-    after = take_snapshot(model, changes.encoded, None if editor is None else before)
-    draft = replace(draft.ran(spec, changes, after), editor=editor)
-    return draft, after.differs_from(before)
+    after = take_snapshot(draft.model, changes.encoded, None if editor is None else draft.last)
+    return replace(draft.ran(spec, changes, after, seconds), editor=editor)
 
 
 @rare_collections()
-def _begin(model: ModelT, passes: Sequence[PassSpec], context: Context) -> Draft[ModelT]:
-    draft = Draft.start(model, passes, take_snapshot(model))
-    if not isinstance(model, ir.Model) or context.config.level == 0:
+def _begin(model: ModelT, job: Job) -> Draft[ModelT]:
+    draft = Draft.start(model, job.passes, take_snapshot(model))
+    if not isinstance(model, ir.Model) or job.config.level == 0:
         return draft
-    editor, changes = apply_settings(model, context)
+    editor, changes = apply_settings(model, job)
     if changes is not None:
         draft = replace(draft, changes=changes, last=take_snapshot(model))
     return replace(draft, editor=editor)
 
 
 @rare_collections()
-def _settle(draft: Draft[ModelT], context: Context) -> Draft[ModelT]:
+def _settle(draft: Draft[ModelT], job: Job) -> Draft[ModelT]:
     """Run the rewrites in turn, until all of them in a row have changed nothing."""
     rewrites, quiet = draft.passes(Phase.REWRITE), 0
     for spec in rewrites * _MAX_ROUNDS:
-        draft, changed = run_pass(spec, draft, context)
+        before, draft = draft.last, run_pass(spec, draft, job)
         # A pass stops only when its own rules are done, so it counts as quiet afterwards.
-        quiet = 1 if changed else quiet + 1
+        quiet = 1 if draft.last.differs_from(before) else quiet + 1
         if quiet == len(rewrites):
             break
     return draft

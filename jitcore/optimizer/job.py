@@ -3,49 +3,73 @@
 import os
 from collections.abc import Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
 
 from jitcore.config import Config
 from jitcore.errors import InvalidType, UnsupportedOperation
+from jitcore.findings.run import RunNote
+from jitcore.graph.engine import RuleFault
+from jitcore.io.atomic import check_writable
+from jitcore.io.sources import as_onnx_output
 from jitcore.io.spill import Spill
 from jitcore.passes.spec import Context, PassSpec
-from jitcore.runtime import Runtime
-from jitcore.support.progress import Progress, no_progress
+from jitcore.samples import Shapes
+from jitcore.support.progress import no_progress
 
 
-@dataclass(frozen=True)
-class Job:
-    """What to make, and how to run. `optimize` describes the fields."""
+@dataclass(frozen=True, kw_only=True)
+class Job(Context):
+    """What passes may know, and the rest of the arguments, which `optimize` describes."""
 
     passes: Sequence[PassSpec]
-    config: Config
     output: str | os.PathLike[str] | None = None
     data: Any = None
     verify: bool = True
     benchmark: bool = False
     external_data: bool | None = None
     executor: Executor | None = None
-    progress: Progress | None = None
 
-    def __post_init__(self) -> None:
-        if not isinstance(self.output, str | os.PathLike | None):
-            hint = " Pass it as config=." if isinstance(self.output, Config) else ""
-            raise InvalidType(f"output must be a path, not {type(self.output).__name__}.{hint}")
-        if self.progress is not None and not callable(self.progress):
+    @classmethod
+    def checked(cls, config: Config, progress: Any = None, **arguments: Any) -> Self:
+        job = cls(config, progress=no_progress if progress is None else progress, **arguments)
+        if not isinstance(job.output, str | os.PathLike | None):
+            hint = " Pass it as config=." if isinstance(job.output, Config) else ""
+            raise InvalidType(f"output must be a path, not {type(job.output).__name__}.{hint}")
+        if not callable(job.progress):
             raise InvalidType(
-                f"progress must be a function of (stage, done, total), not {self.progress!r}."
+                f"progress must be a function of (stage, done, total), not {progress!r}."
             )
-        if not isinstance(self.executor, Executor | None):
-            hint = " Pass client.get_executor()." if hasattr(self.executor, "get_executor") else ""
+        if not isinstance(job.executor, Executor | None):
+            hint = " Pass client.get_executor()." if hasattr(job.executor, "get_executor") else ""
             raise InvalidType(
                 "executor must be a concurrent.futures.Executor, "
-                f"not {type(self.executor).__name__}.{hint}"
+                f"not {type(job.executor).__name__}.{hint}"
             )
+        return job
 
-    def context(self, spill: Spill | None = None) -> Context:
-        """This makes the run's one Runtime."""
-        return Context(self.config, Runtime(), spill, self.progress or no_progress)
+    @property
+    def input_shapes(self) -> Shapes:
+        return {name: tuple(dims) for name, dims in self.config.input_shapes.items()}
+
+    @property
+    def faults(self) -> dict[str, str]:
+        causes = self.left_out.items()
+        return {rule: why for rule, why in causes if why and why.code is not RunNote.INLINING_GREW}
+
+    def without(self, fault: RuleFault) -> Self:
+        """The job for another attempt. Raises the fault if its rule was left out already."""
+        if fault.rule in self.left_out:
+            raise fault
+        return replace(self, left_out={**self.left_out, fault.rule: fault.cause})
+
+    def with_scratch_space(self) -> Self:
+        """For a graph. It lies beside the output, so this refuses one that cannot be written."""
+        if self.output is None:
+            return replace(self, spill=Spill(None))
+        output = as_onnx_output(self.output).absolute()
+        check_writable(output, through_link=not self.external_data)
+        return replace(self, spill=Spill(output))
 
     def refuse_graph_settings(self, kind: Literal["mapping", "checkpoint"]) -> None:
         config = self.config

@@ -6,9 +6,8 @@ from concurrent.futures import Executor
 from typing import Any, Self
 
 from jitcore.config import Config, choose
-from jitcore.optimizer.base import Pass, checked, spec_of
 from jitcore.optimizer.job import Job, checked_config
-from jitcore.optimizer.registry import registered_passes
+from jitcore.optimizer.passes import Pass, checked, registered_passes, spec_of
 from jitcore.optimizer.run import run, why_idle
 from jitcore.optimizer.sources import open_source
 from jitcore.report import Result
@@ -50,9 +49,16 @@ class Pipeline:
         progress: Progress | None = None,
     ) -> Result:
         """Optimize `model`, which is never changed. The arguments are those of `optimize`."""
-        passes, config = list(map(spec_of, self._passes)), self._resolved_config()
-        job = Job(
-            passes, config, output, data, verify, benchmark, external_data, executor, progress
+        job = Job.checked(
+            self._resolved_config(),
+            passes=list(map(spec_of, self._passes)),
+            output=output,
+            data=data,
+            verify=verify,
+            benchmark=benchmark,
+            external_data=external_data,
+            executor=executor,
+            progress=progress,
         )
         return run(open_source(model), job)
 

@@ -1,30 +1,41 @@
 """The one place where a Report is built, for graphs, mappings and checkpoints alike."""
 
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import onnx_ir as ir
 
-from jitcore.findings.run import RunNote
+from jitcore.compress import TensorReport
+from jitcore.config import Config
+from jitcore.findings import Finding, code_of
+from jitcore.findings.run import Advice, Inapplicable, RunNote
+from jitcore.findings.weights import LeftAlone
 from jitcore.graph.stored import bytes_by_type, stored_tensors
-from jitcore.optimizer.advice import advice
 from jitcore.optimizer.draft import Draft
-from jitcore.optimizer.stages import Checks
-from jitcore.passes.spec import Context
+from jitcore.optimizer.job import Job
+from jitcore.passes.compression import COMPRESSION
+from jitcore.passes.spec import unknown_opset
 from jitcore.report import Report
-from jitcore.search import Decision
+from jitcore.search.stages import Decision
+
+_METRICS_THAT_ARE_SHARES = ("rel_l2", "top1")
+_COMPRESSION_SETTINGS = (
+    "weights",
+    "granularity",
+    "block_size",
+    "integer_matmul",
+    "min_elements",
+    "min_rank",
+    "exclude",
+)
 
 
 def build_report(
-    draft: Draft[Any],
-    bytes_before: int,
-    bytes_after: int,
-    checks: Checks,
-    decision: Decision,
-    context: Context,
+    draft: Draft[Any], decision: Decision, job: Job, bytes_before: int, bytes_after: int
 ) -> Report:
-    passes, config, recipe = list(draft.reports.values()), context.config, decision.recipe
+    passes, config, plan = list(draft.reports.values()), job.config, decision.recipe.config
     stored = stored_tensors(draft.model) if isinstance(draft.model, ir.Model) else ()
-    left_out = [RunNote.RULE_LEFT_OUT(rule=rule, cause=why) for rule, why in context.faults.items()]
+    left_out = [RunNote.RULE_LEFT_OUT(rule=rule, cause=why) for rule, why in job.faults.items()]
     return Report(
         bytes_before=bytes_before,
         bytes_after=bytes_after,
@@ -35,17 +46,57 @@ def build_report(
         operations_modified=sum(item.operations_modified for item in passes),
         size_reduction_bytes=bytes_before - bytes_after,
         precision_preserved=not draft.lossy,
-        speedup=checks.latency.speedup if checks.latency else None,
-        latency=checks.latency,
-        verification=checks.verification,
+        speedup=draft.latency.speedup if draft.latency else None,
+        latency=draft.latency,
+        verification=draft.verification,
         passes=passes,
         tensors=list(draft.changes.tensors or ()),
-        notes=[*draft.changes.notes, *checks.notes, *left_out, *advice(draft, config)],
+        notes=[*draft.changes.notes, *left_out, *_advice(draft, config)],
         config=config,
-        plan=recipe.config if recipe and recipe.config != config else None,
+        plan=None if plan == config else plan,
         trials=list(decision.trials),
-        rules_left_out=context.faults,
+        rules_left_out=job.faults,
         operators_before=draft.first.operators(),
         operators_after=draft.last.operators(),
         bytes_by_type=bytes_by_type(stored),
     )
+
+
+def _advice(draft: Draft[Any], config: Config) -> Iterator[Finding]:
+    """What a user should be told about the settings, given what the run made of them."""
+    if draft.changes.tensors:
+        yield from _on_tensors(draft.changes.tensors, config)
+    if (compression := draft.reports.get(COMPRESSION)) and not compression.applied:
+        yield from _on_unused_settings(compression.reason, config)
+    if (config.max_error or 0) > 1 and config.metric in _METRICS_THAT_ARE_SHARES:
+        yield Advice.BUDGET_ABOVE_ONE(budget=config.max_error)
+    if config.level and (reason := unknown_opset(draft.model, config)):
+        too_new = reason.code is Inapplicable.OPSET_TOO_NEW
+        yield (Advice.OPSET_TOO_NEW if too_new else Advice.OPSET_TOO_OLD)(reason=reason)
+
+
+def _on_tensors(tensors: Sequence[TensorReport], config: Config) -> Iterator[Finding]:
+    def values(key: str, *codes: LeftAlone) -> set[Any]:
+        reasons = (tensor.reason for tensor in tensors if isinstance(tensor.reason, Finding))
+        return {reason.values[key] for reason in reasons if reason.code in codes}
+
+    if unknown := sorted(config.overrides.keys() - {tensor.name for tensor in tensors}):
+        yield Advice.UNKNOWN_OVERRIDES(names=", ".join(unknown[:5]))
+    if config.activations and not any(tensor.activations for tensor in tensors):
+        yield Advice.NO_INTEGER_LAYERS(mode=config.activations)
+    used = values("pattern", LeftAlone.EXCLUDED)
+    yield from (Advice.UNUSED_EXCLUDE(pattern=each) for each in config.exclude if each not in used)
+    too_narrow = values("format", LeftAlone.OVERFLOW, LeftAlone.UNDERFLOW)
+    if config.weights == "float16" and "float16" in too_narrow:
+        yield Advice.BEYOND_FLOAT16()
+    if any(code_of(tensor.reason) is LeftAlone.REPLACEABLE for tensor in tensors):
+        yield Advice.WEIGHTS_ARE_INPUTS()
+
+
+def _on_unused_settings(reason: str | None, config: Config) -> Iterator[Finding]:
+    default = Config()
+    given = [key for key in _COMPRESSION_SETTINGS if getattr(config, key) != getattr(default, key)]
+    if given:
+        is_asked = config.weight_compression and not config.preserve_precision
+        code = Advice.COMPRESSION_NOT_RUN if is_asked else Advice.COMPRESSION_NOT_ASKED
+        yield code(settings=", ".join(given), reason=reason)

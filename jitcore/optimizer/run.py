@@ -1,29 +1,37 @@
 """A run, for each kind of model. Each stage takes values and returns one."""
 
 import functools
+import time
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
+import onnx
+import onnx_ir as ir
+
 from jitcore.checkpoints import compress_checkpoint
+from jitcore.compress.recipe import Recipe
 from jitcore.config import Config
 from jitcore.errors import UnsupportedOperation
-from jitcore.findings.run import Inapplicable
+from jitcore.findings.run import Inapplicable, RunNote
 from jitcore.findings.verification import Remedy, Skipped
+from jitcore.graph.engine import RuleFault
 from jitcore.io.atomic import check_writable
+from jitcore.io.models import StagedModel, copy_model, stage_model, to_proto
 from jitcore.io.sources import as_path
 from jitcore.io.tensors import save
-from jitcore.optimizer.draft import Draft, clean
-from jitcore.optimizer.faults import retry_without_faulty_rules
+from jitcore.optimizer.checking import must_verify, read, verify
+from jitcore.optimizer.draft import Draft, ModelT, clean, run_pass
 from jitcore.optimizer.job import Job
-from jitcore.optimizer.reading import read
 from jitcore.optimizer.reporting import build_report
 from jitcore.optimizer.snapshot import Snapshot
 from jitcore.optimizer.sources import GraphSource, Source
-from jitcore.optimizer.stages import Checks, calibrate, encode, staged_file, verify, write
+from jitcore.passes.cleaning import INLINING
 from jitcore.passes.compression import COMPRESSION
-from jitcore.passes.spec import Changes, Context, PassSpec, Phase, Tensors
+from jitcore.passes.spec import Changes, PassSpec, Phase, Tensors
 from jitcore.report import Result
-from jitcore.search import Decision, search
+from jitcore.samples import Samples
+from jitcore.search.stages import Decision, calibrate_graph, search
 from jitcore.verify import Verification
 
 
@@ -40,21 +48,64 @@ def run(source: Source, job: Job) -> Result:
 
 def _run_graph(source: GraphSource, job: Job) -> Result:
     """Read, clean, calibrate, search, encode, verify, write."""
+    job = job.with_scratch_space()
     with read(source, job) as original:
+        while True:
+            try:
+                draft = clean(copy_model(original.model), job)
+                with calibrate(draft, original.samples, job) as decision:
+                    decision = search(decision)
+                draft = encode(draft, decision, job)
+                with _staged_file(draft, job) as file:
+                    draft = verify(draft, file, original, decision.held_out, job)
+                    model, nbytes = write(draft, file, job, as_proto=source.is_proto)
+                return Result(model, build_report(draft, decision, job, original.nbytes, nbytes))
+            except RuleFault as fault:
+                job = job.without(fault)
 
-        def attempt(context: Context) -> Result:
-            draft = clean(original.copy(), job.passes, context)
-            with calibrate(draft, original.samples, context) as problem:
-                decision = search(problem)
-            del problem  # it holds the model's outputs, which can be large
-            draft = encode(draft, decision, context)
-            with staged_file(draft, job, context) as file:
-                checks = verify(original, draft, file, decision, job, context)
-                model, nbytes = write(draft, file, job, as_proto=source.is_proto)
-            report = build_report(draft, original.nbytes, nbytes, checks, decision, context)
-            return Result(model, report)
 
-        return retry_without_faulty_rules(attempt, original.context)
+def calibrate(
+    draft: Draft[ir.Model], samples: Samples | None, job: Job
+) -> AbstractContextManager[Decision]:
+    """There is work only if there are samples, and the weights are going to be compressed."""
+    model, config = draft.model, job.config
+    if samples is None or all(spec.why_idle(model, config) for spec in draft.passes(Phase.ENCODE)):
+        return nullcontext(Decision(Recipe(config)))
+    job.progress(COMPRESSION.name, 0, 1)
+    # A user's lossy pass has spent some of the budget, so errors count from before it.
+    exact = model if draft.changes.exact is None else draft.changes.exact
+    return calibrate_graph(draft.editor or job.new_editor(model), exact, samples, job)
+
+
+def encode(draft: Draft[ModelT], decision: Decision, job: Job) -> Draft[ModelT]:
+    """Compress the weights as was decided."""
+    draft, job = draft.noting(*decision.notes), replace(job, recipe=decision.recipe)
+    for spec in draft.passes(Phase.ENCODE):
+        draft = run_pass(spec, draft, job, decision.started)
+    # Inlining repeats a function's body. Only the finished model shows whether that paid.
+    if draft.changes.rules[INLINING] and draft.last.nbytes > draft.first.nbytes:
+        raise RuleFault(INLINING, RunNote.INLINING_GREW())
+    return draft
+
+
+def _staged_file(draft: Draft[ir.Model], job: Job) -> AbstractContextManager[StagedModel | None]:
+    """Put the result into a temporary file, so that the bytes verified are the bytes written."""
+    if job.output is None and not job.benchmark and not must_verify(draft, job):
+        return nullcontext()
+    return stage_model(
+        draft.model, job.output, external_data=job.external_data, scratch=job.scratch_folder
+    )
+
+
+def write(
+    draft: Draft[ir.Model], file: StagedModel | None, job: Job, *, as_proto: bool
+) -> tuple[ir.Model | onnx.ModelProto, int]:
+    """Move the file into place. Returns the model as the caller gets it, and its bytes."""
+    model = to_proto(draft.model) if as_proto else draft.model
+    if file is None or job.output is None:
+        return model, draft.last.nbytes
+    file.commit()
+    return model, file.size
 
 
 def _run_mapping(tensors: Tensors, job: Job) -> Result:
@@ -62,20 +113,20 @@ def _run_mapping(tensors: Tensors, job: Job) -> Result:
     job.refuse_graph_settings("mapping")
     if job.output is not None:
         check_writable(as_path(job.output).absolute(), through_link=True)
-    context, decision = job.context(), Decision()
-    draft = clean(tensors, job.passes, context)
-    draft = encode(draft, decision, context)
+    draft = clean(tensors, job)
+    decision = Decision(Recipe(job.config))
+    draft = encode(draft, decision, job)
     if job.output is not None:
         save(job.output, {**tensors, **draft.changes.encoded})
-    checks = Checks(Verification.skipped(Skipped.MAPPING()))
-    report = build_report(draft, draft.first.nbytes, draft.last.nbytes, checks, decision, context)
-    return Result(tensors, report)
+    draft = replace(draft, verification=Verification.skipped(Skipped.MAPPING()))
+    sizes = draft.first.nbytes, draft.last.nbytes
+    return Result(tensors, build_report(draft, decision, job, *sizes))
 
 
 def _run_checkpoint(path: Path, job: Job) -> Result:
     """Each tensor is read, encoded and written in turn, so compression is the only pass."""
     job.refuse_graph_settings("checkpoint")
-    context, start = job.context(), Snapshot(0)
+    decision = Decision(Recipe(job.config))
     reasons = {spec: why_idle(spec, path, job.config) for spec in job.passes}
     written = compress_checkpoint(
         path,
@@ -83,17 +134,18 @@ def _run_checkpoint(path: Path, job: Job) -> Result:
         job.config,
         enabled=None in reasons.values(),
         executor=job.executor,
-        progress=functools.partial(context.progress, COMPRESSION.name),
+        progress=functools.partial(job.progress, COMPRESSION.name),
     )
-    before = replace(start, nbytes=sum(tensor.bytes_before for tensor in written.tensors))
+    seconds = time.perf_counter() - decision.started
+    before = Snapshot(sum(tensor.bytes_before for tensor in written.tensors))
     after = Snapshot(sum(tensor.bytes_after for tensor in written.tensors))
     changes = Changes(notes=tuple(written.notes), tensors=tuple(written.tensors))
     draft = Draft.start(written.output, job.passes, before)
     for spec, reason in reasons.items():
-        draft = draft.idle(spec, reason) if reason else draft.ran(spec, changes, after)
-    checks = Checks(Verification.skipped(Skipped.CHECKPOINT(), Remedy.COMPARE_ON_TASK()))
-    sizes = written.bytes_before, written.bytes_after
-    return Result(written.output, build_report(draft, *sizes, checks, Decision(), context))
+        draft = draft.idle(spec, reason) if reason else draft.ran(spec, changes, after, seconds)
+    skipped = Verification.skipped(Skipped.CHECKPOINT(), Remedy.COMPARE_ON_TASK())
+    draft, sizes = replace(draft, verification=skipped), (written.bytes_before, written.bytes_after)
+    return Result(written.output, build_report(draft, decision, job, *sizes))
 
 
 def why_idle(spec: PassSpec, source: Source, config: Config) -> str | None:

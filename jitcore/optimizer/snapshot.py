@@ -1,6 +1,5 @@
 """Measuring a model before and after a pass, so that the report's figures are observed ones."""
 
-import time
 import zlib
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from jitcore.compress import Stored
+from jitcore.compress.rounding import Stored
 from jitcore.graph.nodes import graphs_in, is_op
 from jitcore.io.models import serialized_size
 from jitcore.passes.spec import Model
@@ -26,7 +25,6 @@ class Snapshot:
     nodes: Mapping[ir.Node, tuple[Any, ...]] = field(default_factory=dict)
     tensors: Mapping[Hashable, Hashable] = field(default_factory=dict)
     wiring: Hashable = None
-    taken_at: float = field(default_factory=time.perf_counter)
 
     def operators(self) -> dict[str, int]:
         """As they were when the snapshot was taken, whatever became of the nodes."""

@@ -10,10 +10,10 @@ from jitcore.findings.run import Inapplicable, RunNote
 from jitcore.graph.editor import Editor
 from jitcore.graph.engine import RuleSet
 from jitcore.graph.inlining import can_inline, inline_functions
+from jitcore.graph.nodes import defined_in, graphs_in, walk
 from jitcore.graph.opsets import obstacle, raise_opset
 from jitcore.passes import rules
 from jitcore.passes.spec import Changes, Context, Model, PassSpec, Phase, unknown_opset
-from jitcore.passes.unused import remove_unused
 
 INLINING = inline_functions.__name__
 """Inlining is counted, and can be left out, like a rule."""
@@ -40,8 +40,27 @@ def fold_constants(editor: Editor, context: Context) -> Changes:
 
 
 def eliminate_dead_code(editor: Editor, context: Context) -> Changes:
-    remove_unused(editor)
+    _remove_unused(editor)
     return apply_rules(rules.DEAD_CODE, editor, context)
+
+
+def _remove_unused(editor: Editor) -> None:
+    """Remove unread nodes and weights, uncalled functions, and imports that no node needs."""
+    model = editor.model
+    editor.discard_unused([v for graph in graphs_in(model.graph) for v in defined_in(graph)])
+    called, domains = set(), {""}
+    pending = [model.graph]
+    while pending:
+        for node in walk(pending.pop()):
+            key = node.op_identifier()
+            domains.add(node.domain)
+            if key in model.functions and key not in called:
+                called.add(key)
+                pending.append(model.functions[key].graph)
+    for key in model.functions.keys() - called:
+        del model.functions[key]
+    for domain in model.opset_imports.keys() - domains:
+        del model.opset_imports[domain]
 
 
 def fuse_operators(editor: Editor, context: Context) -> Changes:

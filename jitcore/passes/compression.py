@@ -2,8 +2,9 @@
 
 import functools
 
-from jitcore.compress import compress_mapping, compress_weights
-from jitcore.compress.graphs import check_formats, raise_opset_for
+from jitcore.compress.graphs import check_formats, compress_weights, raise_opset_for
+from jitcore.compress.mappings import compress_mapping
+from jitcore.compress.recipe import Recipe
 from jitcore.config import Config
 from jitcore.errors import UnsupportedOperation
 from jitcore.findings.run import RunNote
@@ -14,7 +15,7 @@ from jitcore.memory import default_pool
 from jitcore.passes import rules
 from jitcore.passes.cleaning import DEAD_CODE, FOLDING, FUSION, apply_rules, eliminate_dead_code
 from jitcore.passes.rules.duplicates import merge_duplicates
-from jitcore.passes.spec import Changes, Context, PassSpec, Phase, Recipe, Tensors, unknown_opset
+from jitcore.passes.spec import Changes, Context, PassSpec, Phase, Tensors, unknown_opset
 
 
 def compress(model: Editor | Tensors, context: Context) -> Changes:
@@ -35,15 +36,13 @@ def expose_weights(editor: Editor, config: Config) -> None:
 
 
 def _graph(editor: Editor, context: Context) -> Changes:
-    config, recipe = context.config, context.recipe
-    if recipe is None:  # otherwise, calibration has done this
-        expose_weights(editor, config)
-        recipe = Recipe(config)
+    config, recipe = context.config, context.recipe or Recipe(context.config)
+    expose_weights(editor, config)
     changes = _raise_opset(editor, recipe.config, context)
     editor.finish()
     exact = copy_model(editor.model)
     progress = functools.partial(context.progress, COMPRESSION.name)
-    tensors = compress_weights(editor, recipe.config, recipe.rounder, recipe.grids, progress)
+    tensors = compress_weights(editor, recipe, progress)
     changes += Changes(tensors=tuple(tensors), exact=exact)
     if not FUSION.why_off(config):  # a Transpose that decodes a weight may move only axes of 1
         changes += apply_rules(rules.RESHAPES, editor, context)

@@ -9,9 +9,9 @@ from typing import Any, TypeAlias
 
 import onnx_ir as ir
 
-from jitcore.compress import Stored, TensorReport
-from jitcore.compress.activations import Grid
-from jitcore.compress.rounder import Rounder
+from jitcore.compress import TensorReport
+from jitcore.compress.recipe import Recipe
+from jitcore.compress.rounding import Stored
 from jitcore.config import SWITCHES, TARGETS, Config
 from jitcore.findings import Finding
 from jitcore.findings.run import Inapplicable, Off
@@ -27,25 +27,15 @@ Model: TypeAlias = ir.Model | Tensors
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """How to compress a model without any further search."""
-
-    config: Config
-    rounder: Rounder = field(default_factory=Rounder)
-    grids: Mapping[str, Grid] = field(default_factory=dict)
-    """The scale and zero point of each statically quantized activation, by name."""
-
-
-@dataclass(frozen=True)
 class Context:
     """What a pass may know besides the model."""
 
     config: Config
-    runtime: Runtime
+    runtime: Runtime = field(default_factory=Runtime)
     spill: Spill | None = None
     progress: Progress = no_progress
-    left_out: Mapping[str, str | None] = field(default_factory=dict)
-    """Rules that must not fire, each with its fault if it has one."""
+    left_out: Mapping[str, Finding | None] = field(default_factory=dict)
+    """Rules that must not fire, each with the cause if one is known."""
     recipe: Recipe | None = None
     """What the search decided, once there has been one."""
 
@@ -53,10 +43,6 @@ class Context:
     def scratch_folder(self) -> Path | None:
         """Where large temporary files belong. None is the system's place."""
         return self.spill.folder() if self.spill else None
-
-    @property
-    def faults(self) -> dict[str, str]:
-        return {rule: fault for rule, fault in self.left_out.items() if fault}
 
     def new_editor(self, model: ir.Model) -> Editor:
         return Editor(model, TARGETS[self.config.target], self.runtime, self.spill)
@@ -75,8 +61,6 @@ class Changes:
     """A mapping's compressed tensors, as they are saved. The mapping itself keeps floats."""
     exact: ir.Model | None = None
     """A copy of the graph before its first lossy change."""
-    bypassed_editor: bool = False
-    """Whether the graph was open to direct edits, so that nothing known about it still holds."""
 
     def __add__(self, later: "Changes") -> "Changes":
         return Changes(
@@ -85,7 +69,6 @@ class Changes:
             self.tensors if later.tensors is None else (self.tensors or ()) + later.tensors,
             {**self.encoded, **later.encoded},
             later.exact if self.exact is None else self.exact,
-            self.bypassed_editor or later.bypassed_editor,
         )
 
 
@@ -95,7 +78,7 @@ class Phase(Enum):
     REWRITE = auto()
     """In turns with the others of this phase, until none of them changes anything."""
     ONCE = auto()
-    """After the rewrites, which run again if it changed something."""
+    """After the rewrites, which run again if it changed something. It needs no Editor."""
     ENCODE = auto()
     """Last, after calibration and the search."""
 
@@ -105,7 +88,7 @@ class PassSpec:
     name: str
     phase: Phase
     transform: Callable[[Any, Context], Changes]
-    """Changes a model in place. It gets an Editor of a graph, and a mapping as it is."""
+    """Changes a model in place. It gets a graph in an Editor, unless its phase is ONCE."""
     why_not: Callable[[Model, Config], str | None]
     """Why it does not apply to a model."""
     level: int = 1
@@ -129,13 +112,11 @@ class PassSpec:
     def run(
         self, model: Model, context: Context, editor: Editor | None = None
     ) -> tuple[Changes, Editor | None]:
-        """Also returns an editor that the next pass may use, if there is one."""
-        if not isinstance(model, ir.Model):
+        """Also returns the editor for the next pass. After direct edits, no editor's facts hold."""
+        if self.phase is Phase.ONCE or not isinstance(model, ir.Model):
             return self.transform(model, context), None
         editor = editor or context.new_editor(model)
         changes = self.transform(editor, context)
-        if changes.bypassed_editor:
-            return changes, None
         editor.finish()
         return changes, editor
 

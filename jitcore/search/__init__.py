@@ -1,6 +1,6 @@
 """Choosing how each weight is stored, by running compressed models on samples.
 
-`calibration` and `decision` hold two stages of a run. The search itself has three parts:
+`stages` joins the three parts of a search:
 
 - `candidates` lists each layer's schemes, with their bytes and expected loss;
 - `evaluator` builds the model for a set of choices, and measures it;
@@ -8,8 +8,6 @@
   whole view of the model is in `choices`.
 """
 
-from jitcore.search.calibration import Decision, Problem, calibrate_graph
 from jitcore.search.choices import Trial
-from jitcore.search.decision import search
 
-__all__ = ["Decision", "Problem", "Trial", "calibrate_graph", "search"]
+__all__ = ["Trial"]

@@ -7,12 +7,13 @@ from collections.abc import Collection
 from contextlib import suppress
 
 from jitcore.compress.planning import WeightPlan, opset_ceiling
+from jitcore.compress.recipe import Recipe
 from jitcore.compress.scheme import Scheme
 from jitcore.findings.weights import Unfit
 from jitcore.graph.opsets import obstacle
-from jitcore.search.calibration import Problem
 from jitcore.search.choices import INT8, Candidate, Layer
-from jitcore.search.sensitivity import Sensitivity
+from jitcore.search.evaluator import Evaluator
+from jitcore.search.sensitivity import input_losses, weight_losses
 
 _FINE_INT8 = Scheme("int8", "block", 32, half_scales=True)
 _INT4 = [Scheme("int4", "block", size, half_scales=True) for size in (32, 16, 64, 128)]
@@ -22,31 +23,30 @@ _INT4_OPSET = 21
 class GraphCandidates:
     """The `Candidates` of a graph. A weight that has an override is not among its layers."""
 
-    def __init__(self, problem: Problem) -> None:
-        self._editor, self._recipe = problem.editor, problem.recipe
-        self._sensitivity = Sensitivity(problem.editor, problem.reference, problem.progress)
-        overrides = problem.recipe.config.overrides
-        self._plans = {name: plan for name, plan in problem.plans.items() if name not in overrides}
-        self.calibrated = problem.held_out
+    def __init__(self, evaluator: Evaluator, recipe: Recipe, *, calibrated: bool) -> None:
+        self._evaluator, self._editor, self._recipe = evaluator, evaluator.editor, recipe
+        overrides = recipe.config.overrides
+        self._plans = {n: plan for n, plan in evaluator.plans.items() if n not in overrides}
+        self.calibrated = calibrated
         self.layers = {name: _layer(plan) for name, plan in self._plans.items()}
 
     @property
     def exponent(self) -> int:
-        return self._sensitivity.exponent
+        return self._evaluator.reference.exponent
 
     def weight_only(self, names: Collection[str]) -> dict[str, list[Candidate]]:
         """The loss is measured for one scheme, and scaled to the others by their rounding error."""
-        schemes, rounder = self._schemes(), self._recipe.rounder
+        schemes, recipe = self._schemes(), self._recipe
         probed = {}
         for name in names:
             with suppress(Unfit):  # beyond the range of float16, say
-                rounder.round(plan := dataclasses.replace(self._plans[name], scheme=schemes[0]))
+                recipe.round(plan := dataclasses.replace(self._plans[name], scheme=schemes[0]))
                 probed[name] = plan
-        losses = self._sensitivity.of_weights(probed, rounder)
+        losses = weight_losses(self._evaluator, probed, recipe)
         typical = statistics.median(losses.values() or [0]) or 1e-4
         candidates = {}
         for name, plan in probed.items():
-            errors = rounder.estimated_errors(plan, schemes)
+            errors = recipe.estimated_errors(plan, schemes)
             # The floor is for a weight that these samples hardly used, as others may use it more.
             rate = max(losses.get(name, typical), typical / 100) / (errors[0] or 1)
             candidates[name] = [Candidate(None, plan.tensor.nbytes, 0)] + [
@@ -57,7 +57,7 @@ class GraphCandidates:
 
     def integer(self) -> dict[str, Candidate]:
         plans = {name: plan for name, plan in self._plans.items() if plan.scheme.activations}
-        losses = self._sensitivity.of_inputs(plans, self._recipe.grids)
+        losses = input_losses(self._evaluator, plans, self._recipe.grids)
         return {
             name: Candidate(
                 plan.scheme, _nbytes(plan, plan.scheme), losses.get(name, 0), self._products(plan)

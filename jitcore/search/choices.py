@@ -1,5 +1,7 @@
 """What a policy sees of a model: its layers, their candidates, and measured trials.
 
+A policy is a function of `Candidates`, a `Measure` and the Config, and returns `Choices`.
+
 The *loss* of a candidate is the error that it alone causes in the outputs, in the form that adds
 up over independent errors: the square of a relative L2 error, and any other metric as it is.
 """
@@ -9,7 +11,6 @@ from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
 from jitcore.compress.scheme import Scheme
-from jitcore.config import Config
 
 INT8 = Scheme("int8", "channel", None)
 
@@ -71,5 +72,3 @@ class Candidates(Protocol):
 
 Measure: TypeAlias = Callable[[Choices], Trial]
 """Builds and runs the model. Measuring the same choices again costs nothing."""
-
-Policy: TypeAlias = Callable[[Candidates, Measure, Config], Choices]

@@ -1,72 +1,133 @@
 """Measuring a set of choices, by building the compressed model and running it as users would."""
 
-import dataclasses
+import functools
 import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
 
 from jitcore.compress.graphs import compress_weights, raise_opset_for
+from jitcore.compress.planning import WeightPlan
+from jitcore.compress.recipe import Recipe
 from jitcore.compress.recording import loaded
-from jitcore.compress.rounder import Rounder
 from jitcore.compress.scheme import Scheme
 from jitcore.config import Config
 from jitcore.graph.editor import Editor
 from jitcore.io.models import serialized_size
-from jitcore.passes.spec import Recipe
-from jitcore.runtime import RunError, TimedOut
-from jitcore.search.calibration import Problem
+from jitcore.runtime import RunError, Session, TimedOut
+from jitcore.samples import Feed, Samples
 from jitcore.search.choices import Choices, Trial
+from jitcore.support.progress import Progress
+from jitcore.verify import Metric, error_between
 
 
+@dataclass(frozen=True)
+class Reference:
+    """What the model gave on `samples` before any lossy change."""
+
+    samples: Samples
+    outputs: Sequence[Feed]
+    metric: Metric
+    measurable: bool
+    """False if every output is random, or is of a kind that the metric does not take."""
+
+    def error(self, session: Session) -> float:
+        try:
+            outputs = map(session.run, self.samples.batches)
+            return error_between(self.metric, self.outputs, outputs, self.samples.counts)
+        except TimedOut:
+            raise  # every further trial might take as long
+        except RunError:  # rounding moved an index out of range, say
+            return math.inf
+
+    @functools.cached_property
+    def smooth_metric(self) -> Metric:
+        """For the loss of one layer, which seldom changes a top-1 answer."""
+        first = ["kl"] if self.metric in ("kl", "top1") else []
+        return _first_fit([*first, "rel_l2", "top1"], self.outputs) or self.metric
+
+    @property
+    def exponent(self) -> int:
+        """A loss is the smooth metric's error to this power."""
+        return 2 if self.smooth_metric == "rel_l2" else 1
+
+
+@dataclass
 class Evaluator:
-    """Builds each model from a copy of the problem's, and remembers what it measured."""
+    """Builds each model from a copy of the editor's, and remembers what it measured."""
 
-    def __init__(self, problem: Problem) -> None:
-        self._problem = problem
-        self._plain = Rounder(cache={})
-        self._trials: dict[tuple[object, ...], Trial] = {}
+    editor: Editor
+    plans: Mapping[str, WeightPlan]
+    reference: Reference
+    progress: Progress
+    _trials: dict[tuple[object, ...], Trial] = field(default_factory=dict)
 
     @property
     def trials(self) -> tuple[Trial, ...]:
         """Those of the models that ran, in the order in which they were tried."""
         return tuple(trial for trial in self._trials.values() if math.isfinite(trial.error))
 
-    def recipe(self, choices: Choices, *, plain: bool = False) -> Recipe:
-        """How to make these choices without a search. `plain` rounds without calibration."""
-        given = self._problem.recipe
-        return Recipe(self._settings(choices), self._plain if plain else given.rounder, given.grids)
-
-    def measure(self, choices: Choices, *, plain: bool = False) -> Trial:
-        key = (plain, *choices.items())
+    def measure(self, recipe: Recipe, choices: Choices) -> Trial:
+        """Within one search, recipes differ only in whether they have statistics."""
+        key = (bool(recipe.statistics), *choices.items())
         if key not in self._trials:
-            self._problem.progress("trying plans", len(self._trials), len(self._trials) + 2)
-            built = self._build(self.recipe(choices, plain=plain))
-            error = self._error(built)
+            self.progress("trying plans", len(self._trials), len(self._trials) + 2)
+            built, recipe = self.editor.copy(), self.with_choices(recipe, choices)
+            raise_opset_for(built, recipe.config)
+            compress_weights(built, recipe, lambda *_: None)
+            built.finish()
+            with loaded(built) as session:
+                error = self.reference.error(session)
             self._trials[key] = Trial(serialized_size(built.model), error)
         return self._trials[key]
 
-    def _settings(self, choices: Choices) -> Config:
-        config, plans = self._problem.recipe.config, self._problem.plans
-        is_as_planned = all(scheme == plans[name].scheme for name, scheme in choices.items())
+    def with_choices(self, recipe: Recipe, choices: Choices) -> Recipe:
+        """The recipe that makes these choices without a search."""
+        config = recipe.config
+        is_as_planned = all(scheme == self.plans[name].scheme for name, scheme in choices.items())
         if config.max_error is None and is_as_planned:
-            return config
+            return recipe
         chosen = {name: Scheme.as_override(scheme) for name, scheme in choices.items()}
         overrides = {**config.overrides, **chosen}
         # A replay needs the metric too, to choose between plain and calibrated rounding as this
         # run did. A function cannot be saved.
         metric = "rel_l2" if callable(config.metric) else config.metric
-        return dataclasses.replace(config, max_error=None, metric=metric, overrides=overrides)
+        config = replace(config, max_error=None, metric=metric, overrides=overrides)
+        return replace(recipe, config=config)
 
-    def _build(self, recipe: Recipe) -> Editor:
-        editor = self._problem.editor.copy()
-        raise_opset_for(editor, recipe.config)
-        compress_weights(editor, recipe.config, recipe.rounder, recipe.grids, lambda *_: None)
-        editor.finish()
-        return editor
 
-    def _error(self, built: Editor) -> float:
-        with loaded(built) as session:
-            try:
-                return self._problem.reference.error(session)
-            except TimedOut:
-                raise  # every further trial might take as long
-            except RunError:  # rounding moved an index out of range, say
-                return math.inf
+def run_reference(editor: Editor, samples: Samples, config: Config) -> Reference:
+    """Raises RunError, and ValueError for a chosen metric that does not suit the outputs."""
+    with loaded(editor) as session:
+        outputs = _repeatable_outputs(session, samples.batches)
+    if config.max_error is None and config.metric == "rel_l2":  # no metric was chosen
+        metric = _first_fit(["rel_l2", "top1"], outputs)
+        return Reference(samples, outputs, metric or "rel_l2", bool(metric and outputs[0]))
+    if not outputs[0]:
+        raise RunError("all its outputs are random; give samples that switch the noise off")
+    error_between(config.metric, outputs, outputs)  # raises if the metric does not suit them
+    return Reference(samples, outputs, config.metric, measurable=True)
+
+
+def _first_fit(metrics: Sequence[str], outputs: Sequence[Feed]) -> str | None:
+    for metric in metrics:
+        try:
+            error_between(metric, outputs, outputs)
+        except ValueError:
+            continue
+        return metric
+    return None
+
+
+def _repeatable_outputs(session: Session, feeds: Sequence[Feed]) -> list[Feed]:
+    """An output that changes from run to run says nothing about rounding."""
+    batches, again = list(map(session.run, feeds)), session.run(feeds[0])
+    random = [
+        name
+        for name, value in batches[0].items()
+        if isinstance(value, np.ndarray)
+        and value.dtype.kind == "f"
+        and not np.array_equal(value, again[name], equal_nan=True)
+    ]
+    return [{name: out for name, out in batch.items() if name not in random} for batch in batches]

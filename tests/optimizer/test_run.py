@@ -21,11 +21,10 @@ def test_the_stages_come_in_order_and_the_search_counts_as_compression():
         perceptron(), config=Config(max_error=0.05), data=samples(16), progress=progress
     ).report
     assert list(dict.fromkeys(stages)) == [
-        *report.applied_passes[:4],
+        *report.applied_passes,
         "calibration",
         "measuring weights",
         "trying plans",
-        "weight_compression",
         "verification",
     ]
     assert report.passes[-1].seconds >= 0.05 * len(report.trials) > 0
@@ -51,3 +50,17 @@ def test_functions_are_inlined_unless_the_model_would_grow(calls, inlined):
 def test_a_mapping_refuses_what_needs_a_graph(arguments):
     with pytest.raises(jitcore.UnsupportedOperation, match="A mapping has no graph"):
         jitcore.optimize({"w": rand(64, 64)}, **arguments)
+
+
+def test_a_pass_is_timed_for_its_own_work_only():
+    class SlowToAnswer(jitcore.Pass):
+        name = "slow_to_answer"
+
+        def why_not(self, model, config):
+            time.sleep(0.5)
+
+        def run(self, model, config):
+            time.sleep(0.01)
+
+    (report,) = SlowToAnswer().apply({"w": rand(4)}).report.passes
+    assert 0.01 <= report.seconds < 0.5

@@ -1,29 +1,37 @@
-"""Rounding the weights of a graph, with calibration where there is some."""
+"""How a graph's weights are compressed: the settings, and what calibration found."""
 
 import hashlib
 import math
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 
-from jitcore.compress.calibration import Calibration
+from jitcore.compress.activations import Grid
+from jitcore.compress.calibration import load_moments
 from jitcore.compress.checks import check_cast, check_error
 from jitcore.compress.gptq import Moments
 from jitcore.compress.planning import WeightPlan
 from jitcore.compress.rounding import Stored, restore, round_tensor, rounding_error
 from jitcore.compress.scheme import Scheme, TensorReport
+from jitcore.config import Config
 from jitcore.formats import Array
 
 _ESTIMATED_ELEMENTS = 1 << 18
 
 
 @dataclass(frozen=True)
-class Rounder:
-    """A search, which builds many models from the same weights, gives it a `cache`."""
+class Recipe:
+    """All that it takes to compress a graph without a search."""
 
-    calibration: Calibration | None = None
+    config: Config
+    statistics: Mapping[str | None, Path] = field(default_factory=dict)
+    """For each calibrated weight, the file with the moments of its inputs."""
+    grids: Mapping[str, Grid] = field(default_factory=dict)
+    """The scale and zero point of each statically quantized activation, by name."""
     cache: dict[Hashable, tuple[Stored, TensorReport]] | None = None
+    """The rounded weights, for a search, which builds many models from the same ones."""
 
     def round(self, plan: WeightPlan) -> tuple[Stored, TensorReport]:
         """Return the rounded `plan.layout.matrix`, and its record. Raises Unfit."""
@@ -38,9 +46,8 @@ class Rounder:
         matrix = layout.matrix(plan.checked_values())
         check_cast(matrix.dtype, scheme)
         # Above 8 bits there is no error left to compensate.
-        calibration = None if plan.in_subgraph or scheme.bits > 8 else self.calibration
-        moments = calibration.moments(name) if calibration else None
-        calibrated = moments is not None
+        calibrated = name in self.statistics and scheme.bits <= 8 and not plan.in_subgraph
+        moments = load_moments(self.statistics[name]) if calibrated else None
         if moments is None and scheme.format == "int2":
             # The weighted search gives the negative scales that let int2 use all four codes.
             moments = [Moments.uniform(layout.columns)]
@@ -59,9 +66,9 @@ class Rounder:
 
         Only some channels are rounded, so the figures serve only to compare the schemes.
         """
-        layout, name = plan.layout, plan.value.name
-        groups = self.calibration.moments(name, correlations=False) if self.calibration else None
-        moments = groups[0] if groups and len(groups) == 1 else None
+        layout, path = plan.layout, self.statistics.get(plan.value.name)
+        groups = load_moments(path, correlations=False) if path else []
+        moments = groups[0] if len(groups) == 1 else None
         matrix = np.moveaxis(layout.matrix(plan.tensor.numpy()), layout.channel_axis, 1)
         step = math.ceil(matrix.size / _ESTIMATED_ELEMENTS)
         sample = np.ascontiguousarray(matrix[:, ::step], np.float32)

@@ -1,26 +1,29 @@
-"""`Pass`, the public face of a pass."""
+"""`Pass`, and those that every pipeline runs: built in, registered, and installed as plugins."""
 
 import dataclasses
 import functools
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Any, cast
+from importlib.metadata import entry_points
+from typing import Any, TypeVar, cast
 
 import onnx_ir as ir
 from onnx import ModelProto
 
-from jitcore.config import SWITCHES, Config
+from jitcore.config import SWITCHES, Config, choose
 from jitcore.errors import InvalidType, InvalidValue, UnsupportedOperation
-from jitcore.graph.editor import Editor
 from jitcore.io.models import copy_model
 from jitcore.optimizer.job import Job, checked_config
 from jitcore.optimizer.run import run, why_idle
 from jitcore.optimizer.sources import as_tensors, open_source
-from jitcore.passes.spec import Changes, Context, Model, PassSpec, Phase, Tensors
+from jitcore.passes.cleaning import DEAD_CODE, FOLDING, FUSION, LAYOUT
+from jitcore.passes.compression import COMPRESSION
+from jitcore.passes.spec import Changes, Context, Model, PassSpec, Phase
 from jitcore.report import Result
-from jitcore.runtime import Runtime
 
 IMPACTS = ("low", "medium", "high", "critical")
+ENTRY_POINT_GROUP = "jitcore.passes"
 
 
 class Pass(ABC):
@@ -55,7 +58,7 @@ class Pass(ABC):
         spec, config, source = spec_of(checked(self)), checked_config(config), open_source(model)
         if not spec.why_off(config) and (reason := why_idle(spec, source, config)):
             raise UnsupportedOperation(f"{spec.name} does not apply here: {reason}.")
-        return run(source, Job([spec], config, **options))
+        return run(source, Job.checked(config, passes=[spec], **options))
 
     def __repr__(self) -> str:
         return f"<pass {getattr(self, 'name', type(self).__name__)}>"
@@ -72,7 +75,7 @@ class BuiltinPass(Pass):
         return self.spec.why_idle(model, dataclasses.replace(config, skip=()))
 
     def run(self, model: Any, config: Config) -> None:
-        self.spec.run(model, Context(config, Runtime()))
+        self.spec.run(model, Context(config))
 
 
 def spec_of(given: Pass) -> PassSpec:
@@ -88,8 +91,7 @@ def spec_of(given: Pass) -> PassSpec:
     return PassSpec(given.name, Phase.ONCE, transform, why_not, lossy=given.lossy)
 
 
-def _run_users_pass(given: Pass, subject: Editor | Tensors, context: Context) -> Changes:
-    model = subject.model if isinstance(subject, Editor) else subject
+def _run_users_pass(given: Pass, model: Model, context: Context) -> Changes:
     exact = copy_model(model) if given.lossy and isinstance(model, ir.Model) else None
     try:
         returned = cast(Callable[..., object], given.run)(model, context.config)
@@ -103,7 +105,7 @@ def _run_users_pass(given: Pass, subject: Editor | Tensors, context: Context) ->
     except Exception as error:
         error.add_note(f"This happened in the pass {given.name!r}.")
         raise
-    return Changes(exact=exact, bypassed_editor=True)
+    return Changes(exact=exact)
 
 
 def checked(given: object) -> Pass:
@@ -125,3 +127,53 @@ def checked(given: object) -> Pass:
             f"{name} has impact {given.impact!r}. Choose from: {', '.join(IMPACTS)}."
         )
     return given
+
+
+_GRAPH_PASSES = (
+    BuiltinPass(FOLDING, "low", "Computes ahead of time what does not depend on the input"),
+    BuiltinPass(
+        DEAD_CODE, "medium", "Removes what is unused, does nothing, or is computed or stored twice"
+    ),
+    BuiltinPass(
+        FUSION, "high", "Merges neighbouring operators, and writes fused ones such as Attention"
+    ),
+    BuiltinPass(LAYOUT, "high", "Moves Transposes until they cancel, or folds them into layers"),
+)
+_COMPRESSION = BuiltinPass(
+    COMPRESSION, "critical", "Stores weights in 2 to 16 bits, as integers or small floats"
+)
+
+_PassT = TypeVar("_PassT", bound=type[Pass] | Pass)
+_user_passes: dict[str, Pass] = {}
+
+
+def register_pass(pass_class: _PassT) -> _PassT:
+    """Class decorator: make a Pass part of every pipeline that is created from now on.
+
+    It runs after the graph passes and before compression, unless `skip` names it. Registering a
+    name again replaces the earlier pass.
+    """
+    instance = checked(pass_class)
+    _user_passes[instance.name] = instance
+    return pass_class
+
+
+def get_pass(name: str) -> Pass:
+    """Return the built-in or registered pass of this name."""
+    passes = {item.name: item for item in registered_passes()}
+    return passes[name if name in passes else choose("pass", name, passes)]
+
+
+def registered_passes() -> list[Pass]:
+    """Every known pass, in running order."""
+    _load_plugins()
+    return [*_GRAPH_PASSES, *_user_passes.values(), _COMPRESSION]
+
+
+@functools.cache
+def _load_plugins() -> None:
+    for entry in sorted(entry_points(group=ENTRY_POINT_GROUP), key=lambda entry: entry.name):
+        try:
+            register_pass(entry.load())
+        except Exception as error:  # one broken package must not take the optimizer down
+            warnings.warn(f"The jitcore plugin {entry.value} was left out: {error}", stacklevel=1)

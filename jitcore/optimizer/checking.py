@@ -1,0 +1,164 @@
+"""The original that a run reads, and the verify stage, which holds the result to it.
+
+Where the result is wrong, bisection finds the rewrite rule at fault.
+"""
+
+import bisect
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+
+import onnx_ir as ir
+
+from jitcore.config import needs_samples
+from jitcore.errors import InvalidValue, VerificationError
+from jitcore.findings.run import RunNote
+from jitcore.findings.verification import Inputs
+from jitcore.graph.engine import RuleFault
+from jitcore.io.models import StagedModel, copy_model
+from jitcore.optimizer.draft import Draft, clean
+from jitcore.optimizer.job import Job
+from jitcore.optimizer.sources import GraphSource
+from jitcore.passes.cleaning import rule_names
+from jitcore.runtime import RunError, chosen_seconds, start_early
+from jitcore.samples import Samples, read_samples
+from jitcore.verify import Metric, ResultStuck, Runnable, Verification, measure_latency
+from jitcore.verify import verify as run_both
+
+# With this many rules at fault already, something else is wrong.
+_MAX_FAULTS = 4
+
+
+class Original(Runnable):
+    """The model and the samples as they were given, which no later stage changes."""
+
+    def __init__(self, source: GraphSource, samples: Samples | None, job: Job) -> None:
+        super().__init__(source.model, source.path, job.scratch_folder)
+        self.samples, self.nbytes, self._job = samples, source.size(), job
+
+    def compare(
+        self,
+        result: ir.Model,
+        file: Path | None = None,
+        *,
+        lossy: bool = False,
+        samples: Samples | None = None,
+        metric: Metric = "rel_l2",
+    ) -> Verification:
+        """Run `result`, from `file` if it has one, on `samples` or else on all there are."""
+        with Runnable(result, file, self._job.scratch_folder) as candidate:
+            return run_both(
+                self._job.runtime,
+                self,
+                candidate,
+                samples=samples or self.samples,
+                lossy=lossy,
+                input_shapes=self._job.input_shapes,
+                metric=metric,
+            )
+
+
+def read(source: GraphSource, job: Job) -> Original:
+    """Read the samples, and refuse before the work whatever would fail after it."""
+    chosen_seconds()  # raises for a malformed JITCORE_RUN_TIMEOUT
+    if job.verify or job.benchmark or job.data is not None:
+        start_early()
+    if job.data is not None:
+        samples = read_samples(job.data, source.model).with_shapes(source.model, job.input_shapes)
+        return Original(source, samples, job)
+    is_lossy = any(spec.lossy and not spec.why_off(job.config) for spec in job.passes)
+    if is_lossy and (reason := needs_samples(job.config)):
+        raise InvalidValue(f"{reason} Give some with --data; 16 are often enough.")
+    return Original(source, None, job)
+
+
+def must_verify(draft: Draft[ir.Model], job: Job) -> bool:
+    """A budget is a promise, so it is confirmed even where verification is switched off."""
+    return job.verify or (draft.lossy and job.config.max_error is not None)
+
+
+def verify(
+    draft: Draft[ir.Model],
+    file: StagedModel | None,
+    original: Original,
+    held_out: Samples | None,
+    job: Job,
+) -> Draft[ir.Model]:
+    """Raises VerificationError, or RuleFault where one rule is the cause."""
+    if file is None:
+        return draft
+    try:
+        if must_verify(draft, job):
+            draft = replace(draft, verification=_compare(draft, file.path, original, held_out, job))
+    except ResultStuck:
+        raise  # every step of the bisection would wait as long
+    except VerificationError as error:
+        if (rule := _faulty_rule(draft, original, job)) is None:
+            raise
+        raise RuleFault(rule, RunNote.CHANGED_RESULTS(error=str(error))) from error
+    return _timed(draft, file.path, original, job) if job.benchmark else draft
+
+
+def _compare(
+    draft: Draft[ir.Model], file: Path, original: Original, held_out: Samples | None, job: Job
+) -> Verification:
+    config, lossy, unseen = job.config, draft.lossy, held_out if draft.lossy else None
+    job.progress("verification", 0, 2)
+    if lossy and draft.changes.exact is not None:
+        original.compare(draft.changes.exact)  # or rounding could hide a wrong rewrite
+    job.progress("verification", 1, 2)
+    found = original.compare(draft.model, file, lossy=lossy, samples=unseen, metric=config.metric)
+    job.progress("verification", 2, 2)
+    if lossy and config.max_error is not None and (found.error or 0) > config.max_error:
+        raise VerificationError(
+            f"The error is {found.error:.3g}, above the budget of {config.max_error:g}. Raise the "
+            "budget, or leave out the overrides and lossy passes that use it up."
+        )
+    if unseen is not None and found.verified:
+        return replace(found, description=Inputs.HELD_OUT(inputs=found.description))
+    return found
+
+
+def _timed(draft: Draft[ir.Model], file: Path, original: Original, job: Job) -> Draft[ir.Model]:
+    job.progress("benchmark", 0, 1)
+    try:
+        with Runnable(draft.model, file) as result:
+            latency = measure_latency(
+                job.runtime,
+                original,
+                result,
+                samples=original.samples,
+                input_shapes=job.input_shapes,
+            )
+    except RunError as error:
+        return draft.noting(RunNote.NOT_TIMED(cause=str(error)))
+    return replace(draft, latency=latency)
+
+
+def _faulty_rule(draft: Draft[ir.Model], original: Original, job: Job) -> str | None:
+    """The rule without which the result is right, if there is one."""
+    lossless = replace(job, passes=[spec for spec in job.passes if not spec.lossy])
+
+    def is_right_without(rules: Collection[str]) -> bool:
+        trial = replace(lossless, left_out=dict.fromkeys(rules))
+        while True:
+            try:
+                original.compare(clean(copy_model(original.model), trial).model)
+            except RuleFault as fault:
+                trial = trial.without(fault)
+            except VerificationError:
+                return False
+            else:
+                return True
+
+    if len(job.faults) >= _MAX_FAULTS or not is_right_without(rule_names()):
+        return None
+    fired = draft.changes.rules
+    # With one rule out, others may fire in its place, so only those that did fire are let in.
+    idle = rule_names().difference(fired)
+    # The last come first: leaving out an early rule can hide the fault of one that builds on it.
+    suspects = list(reversed(fired))
+    count = bisect.bisect_left(
+        range(len(suspects)), True, key=lambda count: is_right_without({*idle, *suspects[:count]})
+    )
+    return suspects[count - 1] if count else None
