@@ -4,7 +4,7 @@ docs/targets.md gives each row's sources, and says which were run.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 # The opset from which onnxruntime has no kernel for an operator that it runs in earlier opsets.
 # tests/targets/test_table.py holds this to the installed build.
@@ -18,6 +18,7 @@ _KERNELS_END = {
     "RandomUniformLike": 22,
     "RoiAlign": 22,
 }
+_KERNELS_END_BEFORE_1_25 = {"LpNormalization": 22}
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,12 @@ class Target:
     """Weight formats whose type the runtime is built without."""
     kernels_end: Mapping[str, int] = field(default_factory=_KERNELS_END.copy, hash=False)
     """For the operators that it does not run in every opset, the first opset without them."""
+
+    def as_of(self, version: str | None) -> "Target":
+        """This target in a version of onnxruntime. The table describes 1.25 and later."""
+        if version is None or tuple(map(int, version.split(".")[:2])) >= (1, 25):
+            return self
+        return replace(self, kernels_end={**self.kernels_end, **_KERNELS_END_BEFORE_1_25})
 
     def runs(self, op_type: str, opset: int) -> bool:
         """Whether it has a kernel for an operator that ONNX defines in this opset."""

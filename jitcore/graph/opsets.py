@@ -61,8 +61,9 @@ def obstacle(editor: Editor, opset: int) -> Finding | None:
 
 def runtime_gap(editor: Editor, opset: int) -> Finding | None:
     """Why the target would no longer run the model if it were raised to `opset`."""
+    target = editor.target.as_of(editor.runtime.version)  # the result is verified in that version
     for op_type in sorted({node.op_type for node in _standard_nodes(editor.model)}):
-        if editor.target.runs(op_type, editor.opset) and not editor.target.runs(op_type, opset):
+        if target.runs(op_type, editor.opset) and not target.runs(op_type, opset):
             return OpsetObstacle.NO_KERNEL(op_type=op_type, opset=opset)
     return None
 

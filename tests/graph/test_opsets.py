@@ -1,6 +1,7 @@
 import dataclasses
 
 import numpy as np
+import onnxruntime
 import pytest
 
 import jitcore
@@ -70,6 +71,16 @@ def test_the_target_says_where_an_operators_kernels_end():
     assert obstacle(editor, 21) is None
     found = obstacle(editor, 22)
     assert (found.code, found.values["op_type"]) == (OpsetObstacle.NO_KERNEL, "Erf")
+
+
+@pytest.mark.parametrize(("version", "reached"), [("1.24.1", 21), ("1.25.0", 23), ("2.0.0", 23)])
+def test_an_opset_is_raised_no_further_than_the_runtimes_version_loads(
+    version, reached, monkeypatch
+):
+    monkeypatch.setattr(onnxruntime, "__version__", version)
+    model = old_model(18, "y = LpNormalization(x)", {})
+    result = jitcore.optimize(model, config=jitcore.Config(opset=23), verify=False)
+    assert result.model.opset_import[0].version == reached
 
 
 def test_an_opset_is_never_lowered():

@@ -24,6 +24,20 @@ def test_without_the_runtime_only_numpys_operators_fold_and_the_report_says_so(m
     assert "only basic operators" in str(result.report)
 
 
+def test_views_fold_without_the_runtime(monkeypatch):
+    model = build(
+        """(float[3,2] x) => (float[3,2] y) {
+        a = Unsqueeze(w, axes) b = Flatten<axis = 3>(a) c = Squeeze(b) d = Reshape(c, shape)
+        y = Add(x, d)
+    }""",
+        w=rand(2, 3),
+        axes=i64([-1, 0]),
+        shape=i64([-1, 2]),
+    )
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    assert ops(rewrite(model, x=[(3, 2)]).model) == ["Add"]
+
+
 def test_a_large_step_on_the_way_to_a_small_result_folds():
     model = build(
         """(float[1,1] x) => (float[1,1] y) {

@@ -46,9 +46,7 @@ def test_the_kernels_that_end_are_those_of_the_table():
             # Raising an opset replaces the deprecated operators.
             if ended and not schema(op_type, opset).deprecated:
                 ends[op_type] = opset
-    if Runtime().version.startswith("1.24."):
-        assert ends.pop("LpNormalization") == 22
-    assert ends == CPU.kernels_end
+    assert ends == CPU.as_of(Runtime().version).kernels_end
 
 
 def test_every_fused_operator_runs_in_every_opset_that_has_it():
