@@ -10,7 +10,7 @@ from jitcore.io import checkpoint_files as files
 from jitcore.io import sniff
 from jitcore.io.safetensors_file import SafetensorsFile, Spec
 from jitcore.io.sources import SourceFile
-from jitcore.io.tensors import plain_contents
+from jitcore.io.tensors import TensorIndex
 
 _PACKED_BY_OTHERS = (".weight_packed", ".qweight", ".weight_scale_inv", ".weight.absmax")
 
@@ -67,15 +67,15 @@ def open_checkpoint(path: Path) -> Checkpoint:
         return Checkpoint([_open_shard(path.parent, path.name)])
     folder = path if path.is_dir() else path.parent
     names = _list_files(folder)
-    chosen, index, listed = _choose_files(path, folder, names)
+    shard_names, index, listed = _choose_files(path, folder, names)
     config = files.read_json(folder / files.CONFIG) if files.CONFIG in names else None
     if config and (config.get("quantization_config") or config.get("compression_config")):
         raise _already_quantized(folder)
-    shards = [_open_shard(folder, name) for name in sorted(set(listed.values())) or chosen]
+    shards = [_open_shard(folder, name) for name in shard_names]
     if index or config is not None:
         _check_one_model(shards, listed, folder)
     companions = files.choose_companions(names)
-    used = {*companions, *chosen, *listed.values()}
+    used = {*companions, *shard_names, index}
     behind = {name.split("/")[0] for name in names if name not in used}
     behind |= {link.name for link in folder.glob("[!.]*") if link.is_symlink() and link.is_dir()}
     return Checkpoint(shards, folder, index, config, companions, sorted(behind))
@@ -86,17 +86,19 @@ def shard_paths(path: Path) -> list[Path]:
     if not is_folder(path):
         return [path]
     folder = path if path.is_dir() else path.parent
-    chosen, _, listed = _choose_files(path, folder, _list_files(folder))
-    return [folder / name for name in sorted(set(listed.values())) or chosen]
+    shard_names, _, _ = _choose_files(path, folder, _list_files(folder))
+    return [folder / name for name in shard_names]
 
 
 def _choose_files(
     path: Path, folder: Path, names: list[str]
 ) -> tuple[list[str], str | None, dict[str, str]]:
-    """The weight files or their index; the index's name, if any; and its shard for each tensor."""
+    """The names of the shards; that of their index, if any; and its shard for each tensor."""
     chosen = files.choose_weights(names, str(folder)) if path == folder else [path.name]
-    index = chosen[0] if chosen[0].endswith(files.INDEX_SUFFIX) else None
-    return chosen, index, files.read_weight_map(folder / index) if index else {}
+    if not chosen[0].endswith(files.INDEX_SUFFIX):
+        return chosen, None, {}
+    listed = files.read_weight_map(folder / chosen[0])
+    return sorted(set(listed.values())), chosen[0], listed
 
 
 def _list_files(folder: Path) -> list[str]:
@@ -114,7 +116,7 @@ def _list_files(folder: Path) -> list[str]:
 
 def _open_shard(folder: Path, name: str) -> Shard:
     file = SafetensorsFile(folder / name)
-    tensors = plain_contents(file)
+    tensors = TensorIndex(file).plain_arrays()
     if tensors is None or any(key.endswith(_PACKED_BY_OTHERS) for key in tensors):
         raise _already_quantized(file.path)
     return Shard(name, file.path, stamp_of(file.path), tensors)

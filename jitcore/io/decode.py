@@ -1,9 +1,17 @@
 """ModelProto to onnx_ir.Model, checking it on the way.
 
-onnx_ir.serde reads whole graphs only, with no hook for a tensor, a type or an attribute, so the
-walk is repeated here. Its reader fails on maps, sparse attributes and binary strings, drops sparse
-initializers and training info, only logs undefined names, and returns tensors that write into the
-caller's proto when renamed. tests/io/test_serde.py shows each fault, and fails once it is mended.
+onnx_ir.serde has no hook for a tensor, a type or an attribute, and further walks to correct its
+result take longer than this one. It fails on maps, sparse attributes and binary strings, drops
+sparse initializers and training info, only logs undefined names, and returns tensors that write
+into the caller's proto when renamed. tests/io/test_serde.py shows each fault.
+
+Where onnx_ir has no form of its own, the result has these:
+
+- A map, alone or inside a sequence or optional, is a `VerbatimType`, with no dtype or shape.
+- A sparse initializer is in `graph.initializers` with `const_value` None. A sparse attribute's
+  value is its SparseTensorProto.
+- A string attribute that is not UTF-8 is `bytes`.
+- In IR 3, initializers are not in `graph.inputs`; they are listed there again on writing.
 """
 
 import copy
@@ -17,7 +25,7 @@ import onnx_ir as ir
 
 from jitcore.errors import InvalidModel
 from jitcore.io import extras, fields, weights
-from jitcore.io.fields import read_properties, read_type, read_value_info, text
+from jitcore.io.fields import read_labels, read_properties, read_type, read_value_info, text
 from jitcore.support.garbage import rare_collections
 
 TensorReader = Callable[[onnx.TensorProto], ir.TensorProtocol]
@@ -62,11 +70,10 @@ class _Decoder:
             producer_version=text(proto.producer_version) or None,
             domain=text(proto.domain) or None,
             model_version=proto.model_version or None,
-            doc_string=text(proto.doc_string) or None,
             functions=[self._function(function) for function in proto.functions],
-            metadata_props=read_properties(proto.metadata_props),
             device_configurations=tuple(self._devices.values()),
         )
+        read_labels(proto, model)
         if proto.training_info:
             extras.TRAINING_INFO.attach(model, list(map(copy.deepcopy, proto.training_info)))
         return model
@@ -109,15 +116,10 @@ class _Decoder:
             if note.tensor_name in values:
                 names = read_properties(note.quant_parameter_tensor_names)
                 extras.QUANTIZATION_ANNOTATION.attach(values[note.tensor_name], names)
-        return ir.Graph(
-            inputs,
-            outputs,
-            nodes=nodes,
-            initializers=list(initializers),
-            name=text(proto.name) or None,
-            doc_string=text(proto.doc_string) or None,
-            metadata_props=read_properties(proto.metadata_props),
-        )
+        name = text(proto.name) or None
+        graph = ir.Graph(inputs, outputs, nodes=nodes, initializers=list(initializers), name=name)
+        read_labels(proto, graph)
+        return graph
 
     def _initializers(
         self, proto: onnx.GraphProto, values: dict[str, ir.Value]
@@ -154,24 +156,14 @@ class _Decoder:
         inputs = [_define(values, name) for name in proto.input]
         nodes = self._nodes(proto.node, values, ChainMap())
         _annotate(proto.value_info, values, skip=set())
-        body = ir.Graph(
-            inputs,
-            [_output(values, name, proto.name) for name in proto.output],
-            nodes=nodes,
-            name=text(proto.name),
-            doc_string=text(proto.doc_string) or None,
-            opset_imports=_opsets(proto.opset_import),
-            metadata_props=read_properties(proto.metadata_props),
-        )
+        outputs = [_output(values, name, proto.name) for name in proto.output]
+        body = ir.Graph(inputs, outputs, nodes=nodes, name=text(proto.name))
+        body.opset_imports.update(_opsets(proto.opset_import))
+        read_labels(proto, body)
         attributes = [ir.Attr(text(n), ir.AttributeType.UNDEFINED, None) for n in proto.attribute]
         attributes += [self._attribute(entry, ChainMap()) for entry in proto.attribute_proto]
-        return ir.Function(
-            text(proto.domain),
-            text(proto.name),
-            text(proto.overload),
-            graph=self._sorted(body),
-            attributes=attributes,
-        )
+        identifier = text(proto.domain), text(proto.name), text(proto.overload)
+        return ir.Function(*identifier, graph=self._sorted(body), attributes=attributes)
 
     def _nodes(
         self, protos: Iterable[onnx.NodeProto], values: dict[str, ir.Value], outer: _Scope
@@ -203,9 +195,8 @@ class _Decoder:
             overload=text(proto.overload),
             outputs=outputs,
             name=text(proto.name),
-            doc_string=text(proto.doc_string) or None,
-            metadata_props=read_properties(proto.metadata_props) or None,
         )
+        read_labels(proto, node)
         self._not_yet_produced.difference_update(outputs)
         for entry in proto.device_configurations:
             placement = ir.serde.deserialize_node_device_configuration(entry, dict(scope))
@@ -216,42 +207,29 @@ class _Decoder:
 
     def _attribute(self, proto: onnx.AttributeProto, scope: _Scope) -> ir.Attr:
         kind, reference = ir.AttributeType(proto.type), text(proto.ref_attr_name) or None
-        value = None if reference else self._attribute_value(proto, scope)
+        if kind == ir.AttributeType.UNDEFINED and not reference:
+            raise InvalidModel(f"Attribute {proto.name!r} has no type. {_REMEDY}")
+        value = None if reference else onnx.helper.get_attribute_value(proto)
+        if kind not in fields.NUMBER_ATTRIBUTES:
+            value = self._attribute_value(value, scope)
         doc_string = text(proto.doc_string) or None
         return ir.Attr(text(proto.name), kind, value, reference, doc_string=doc_string)
 
-    def _attribute_value(self, proto: onnx.AttributeProto, scope: _Scope) -> Any:
-        kinds = onnx.AttributeProto
-        match proto.type:
-            case kinds.INT:
-                return proto.i
-            case kinds.INTS:
-                return proto.ints
-            case kinds.FLOAT:
-                return proto.f
-            case kinds.FLOATS:
-                return proto.floats
-            case kinds.STRING:
-                return _text_or_bytes(proto.s)
-            case kinds.STRINGS:
-                return [_text_or_bytes(item) for item in proto.strings]
-            case kinds.TENSOR:
-                return self._read_tensor(proto.t)
-            case kinds.TENSORS:
-                return [self._read_tensor(item) for item in proto.tensors]
-            case kinds.GRAPH:
-                return self._graph(proto.g, scope)
-            case kinds.GRAPHS:
-                return [self._graph(item, scope) for item in proto.graphs]
-            case kinds.SPARSE_TENSOR:
-                return self._sparse(proto.sparse_tensor)
-            case kinds.SPARSE_TENSORS:
-                return tuple(self._sparse(item) for item in proto.sparse_tensors)
-            case kinds.TYPE_PROTO:
-                return ir.TypeAndShape(*read_type(proto.tp))
-            case kinds.TYPE_PROTOS:
-                return [ir.TypeAndShape(*read_type(item)) for item in proto.type_protos]
-        raise InvalidModel(f"Attribute {proto.name!r} has no type. {_REMEDY}")
+    def _attribute_value(self, value: object, scope: _Scope) -> Any:
+        match value:
+            case bytes():
+                return _text_or_bytes(value)
+            case onnx.TensorProto():
+                return self._read_tensor(value)
+            case onnx.GraphProto():
+                return self._graph(value, scope)
+            case onnx.SparseTensorProto():
+                return self._sparse(value)
+            case onnx.TypeProto():
+                return ir.TypeAndShape(*read_type(value))
+            case list():
+                return tuple(self._attribute_value(item, scope) for item in value)
+        return value
 
 
 def _define(values: dict[str, ir.Value], name: str) -> ir.Value:

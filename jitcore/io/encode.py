@@ -1,8 +1,9 @@
 """onnx_ir.Model to ModelProto: the inverse of decode.py. The model is never changed.
 
-onnx_ir.serde writes types and numbers here, but not graphs. Its writer loads every weight into the
-proto, renames the model's tensors, adds a value_info for each initializer, and drops unnamed
-outputs at the end of a node. tests/io/test_serde.py shows each fault.
+onnx_ir.serde writes types and numbers here, but not graphs. Its writer has no hook for a tensor: it
+loads every weight into the proto, and renames the model's tensors. It also adds a value_info for
+each initializer, sorts metadata, and drops unnamed outputs at the end of a node.
+tests/io/test_serde.py shows each fault.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -12,36 +13,18 @@ import onnx
 import onnx_ir as ir
 
 from jitcore.errors import InvalidModel
-from jitcore.io import extras, fields, weights
-from jitcore.io.fields import write_properties, write_type, write_value_info
+from jitcore.io import extras, fields
+from jitcore.io.fields import write_labels, write_properties, write_type, write_value_info
 
 # Fills in the data of a TensorProto that already has its name, type and dims. The flag says that
 # the tensor is an initializer or a Constant, the two kinds that runtimes load from external data.
 TensorWriter = Callable[[onnx.TensorProto, ir.TensorProtocol, bool], None]
 
 _FIRST_IR_WITH_FUNCTION_VALUE_INFO = 10
-_NUMBERS = {ir.AttributeType[name] for name in ("INT", "INTS", "FLOAT", "FLOATS")}
 
 
 def encode_model(model: ir.Model, write_data: TensorWriter) -> onnx.ModelProto:
     return _Encoder(model, write_data).model()
-
-
-def write_inline(proto: onnx.TensorProto, tensor: ir.TensorProtocol, _: bool = False) -> None:
-    """The TensorWriter that stores the data in the proto."""
-    if tensor.dtype == ir.DataType.STRING:
-        proto.string_data.extend(weights.strings(tensor))
-    elif isinstance(tensor, weights.ProtoTensor) and tensor.compact:
-        field = onnx.helper.tensor_dtype_to_field(tensor.dtype)
-        getattr(proto, field).MergeFrom(getattr(tensor.proto, field))
-    else:
-        proto.raw_data = tensor.tobytes()
-
-
-def is_raw(tensor: ir.TensorProtocol) -> bool:
-    """Say whether `write_inline` stores this tensor as `raw_data`."""
-    compact = isinstance(tensor, weights.ProtoTensor) and tensor.compact
-    return not compact and tensor.dtype != ir.DataType.STRING
 
 
 class _Encoder:
@@ -53,7 +36,7 @@ class _Encoder:
         model, proto = self._model, onnx.ModelProto()
         proto.ir_version = model.ir_version
         _copy_set(proto, model, "producer_name", "producer_version", "domain", "model_version")
-        _describe(proto, model)
+        write_labels(proto, model)
         _write_opsets(proto.opset_import, model.opset_imports)
         self._graph(proto.graph, model.graph)
         for function in model.functions.values():
@@ -66,7 +49,7 @@ class _Encoder:
     def _graph(self, proto: onnx.GraphProto, graph: ir.Graph) -> None:
         proto.SetInParent()
         _copy_set(proto, graph, "name")
-        _describe(proto, graph)
+        write_labels(proto, graph)
         stored = list(graph.initializers.values())
         inputs = list(graph.inputs)
         for value in inputs:
@@ -107,12 +90,12 @@ class _Encoder:
             proto.name = name
         proto.data_type = tensor.dtype.value
         proto.dims.extend(tensor.shape.numpy())
-        _describe(proto, tensor)
+        write_labels(proto, tensor)
         self._write_data(proto, tensor, is_weight)
 
     def _function(self, proto: onnx.FunctionProto, function: ir.Function) -> None:
         _copy_set(proto, function, "name", "domain", "overload")
-        _describe(proto, function)
+        write_labels(proto, function)
         _write_opsets(proto.opset_import, function.opset_imports)
         proto.input.extend(value.name or "" for value in function.inputs)
         proto.output.extend(value.name or "" for value in function.outputs)
@@ -141,7 +124,7 @@ class _Encoder:
                 domain=node.domain or None,
                 overload=node.overload or None,
             )
-            _describe(proto, node)
+            write_labels(proto, node)
             for attribute in node.attributes.values():
                 is_weight = node.op_type == "Constant" and not node.domain
                 self._attribute(proto.attribute.add(), attribute, is_weight)
@@ -153,7 +136,7 @@ class _Encoder:
 
     def _attribute(self, proto: Any, attribute: ir.Attr, is_weight: bool) -> None:
         kinds, value = ir.AttributeType, attribute.value
-        if attribute.type in _NUMBERS and not attribute.ref_attr_name:
+        if attribute.type in fields.NUMBER_ATTRIBUTES and not attribute.ref_attr_name:
             ir.serde.serialize_attribute_into(proto, attribute)
             return
         _copy_set(proto, attribute, "name", "type", "doc_string", "ref_attr_name")
@@ -179,15 +162,10 @@ class _Encoder:
             case kinds.SPARSE_TENSORS:
                 proto.sparse_tensors.extend(value)
             case kinds.TYPE_PROTO:
-                _write_type_attribute(proto.tp, value)
+                write_type(proto.tp, value.type, value.shape)
             case kinds.TYPE_PROTOS:
                 for item in value:
-                    _write_type_attribute(proto.type_protos.add(), item)
-
-
-def _write_type_attribute(proto: onnx.TypeProto, value: ir.TypeAndShape) -> None:
-    if value.type is not None:
-        write_type(proto, value.type, value.shape)
+                    write_type(proto.type_protos.add(), item.type, item.shape)
 
 
 def _write_value_infos(protos: Any, values: Iterable[ir.Value]) -> None:
@@ -206,13 +184,6 @@ def _copy_set(proto: Any, source: object, *names: str) -> None:
     for name in names:
         if value := getattr(source, name):
             setattr(proto, name, value)
-
-
-def _describe(proto: Any, source: Any) -> None:
-    if source.doc_string:
-        proto.doc_string = source.doc_string
-    if source.metadata_props:
-        write_properties(proto.metadata_props, source.metadata_props)
 
 
 def _bytes(value: str | bytes) -> bytes:

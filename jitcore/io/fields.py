@@ -14,6 +14,7 @@ from jitcore.errors import InvalidModel
 
 # Up to this IR version every initializer is listed as an input, and none can be overridden.
 LAST_IR_LISTING_INITIALIZERS = 3
+NUMBER_ATTRIBUTES = {ir.AttributeType[name] for name in ("INT", "INTS", "FLOAT", "FLOATS")}
 
 _DATA_TYPES = {dtype.value: dtype for dtype in ir.DataType}
 
@@ -65,6 +66,21 @@ def write_properties(entries: Any, properties: Mapping[str, str]) -> None:
         entries.add(key=key, value=value)
 
 
+def read_labels(proto: Any, target: Any) -> None:
+    """Copy the doc string and the metadata, which models, graphs, nodes and values all have."""
+    if proto.doc_string:
+        target.doc_string = text(proto.doc_string)
+    if proto.metadata_props:
+        target.metadata_props.update(read_properties(proto.metadata_props))
+
+
+def write_labels(proto: Any, source: Any) -> None:
+    if source.doc_string:
+        proto.doc_string = source.doc_string
+    if source.metadata_props:
+        write_properties(proto.metadata_props, source.metadata_props)
+
+
 def read_type(proto: onnx.TypeProto) -> tuple[ir.TypeProtocol | None, ir.Shape | None]:
     kind = proto.WhichOneof("value")
     if kind is None:
@@ -100,7 +116,11 @@ def _read_shape(proto: onnx.TensorShapeProto) -> ir.Shape:
     )
 
 
-def write_type(proto: onnx.TypeProto, type_: ir.TypeProtocol, shape: ir.Shape | None) -> None:
+def write_type(
+    proto: onnx.TypeProto, type_: ir.TypeProtocol | None, shape: ir.Shape | None
+) -> None:
+    if type_ is None:
+        return
     if isinstance(type_, VerbatimType):
         proto.MergeFromString(type_.serialized)
         return
@@ -115,10 +135,7 @@ def read_value_info(proto: onnx.ValueInfoProto, value: ir.Value) -> None:
     type_, shape = read_type(proto.type)
     if type_ is not None:
         value.type, value.shape = type_, shape
-    if proto.doc_string:
-        value.doc_string = text(proto.doc_string)
-    if proto.metadata_props:
-        value.metadata_props.update(read_properties(proto.metadata_props))
+    read_labels(proto, value)
 
 
 def write_value_info(proto: onnx.ValueInfoProto, value: ir.Value, as_stored: bool = False) -> None:
@@ -126,9 +143,6 @@ def write_value_info(proto: onnx.ValueInfoProto, value: ir.Value, as_stored: boo
     proto.name = value.name or ""
     if (tensor := value.const_value) is not None and (as_stored or value.type is None):
         write_type(proto.type, ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy()))
-    elif value.type is not None:
+    else:
         write_type(proto.type, value.type, value.shape)
-    if value.doc_string:
-        proto.doc_string = value.doc_string
-    if value.metadata_props:
-        write_properties(proto.metadata_props, value.metadata_props)
+    write_labels(proto, value)

@@ -57,8 +57,8 @@ def download(address: str, data_files: Callable[[Path], Iterable[str]]) -> Path:
         ) from None
     try:
         with busy(f"downloading {address}"), _without_progress_bars():
-            repository = _Repository(huggingface_hub, "/".join(parts[:2]))
-            return _download(repository, "/".join(parts[2:]), address, data_files)
+            repository = _Repository(huggingface_hub, "/".join(parts[:2]), address)
+            return repository.download("/".join(parts[2:]), data_files)
     except JitcoreError:
         raise
     except Exception as error:  # the errors of the hub's HTTP library differ between versions
@@ -85,8 +85,8 @@ def _without_progress_bars() -> Iterator[None]:
 class _Repository:
     """One commit of a repository, so that its files belong together."""
 
-    def __init__(self, hub: Any, name: str) -> None:
-        self._hub, self._name = hub, name
+    def __init__(self, hub: Any, name: str, address: str) -> None:
+        self._hub, self._name, self._address = hub, name, address
         try:
             info = hub.model_info(name)
         except Exception as error:
@@ -95,58 +95,50 @@ class _Repository:
                 root = Path(hub.snapshot_download(name, local_files_only=True, allow_patterns=[]))
             except Exception:
                 raise error from None
-            self.names = [p.relative_to(root).as_posix() for p in root.rglob("*") if p.is_file()]
+            self._files = [p.relative_to(root).as_posix() for p in root.rglob("*") if p.is_file()]
         else:
-            self.names = [file.rfilename for file in info.siblings]
+            self._files = [file.rfilename for file in info.siblings]
         self._commit: str | None = None
 
-    def fetch(self, names: Iterable[str]) -> list[Path]:
-        """The first file is fetched by branch, so that the cache can resolve the branch offline."""
-        with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
-            return list(pool.map(self._fetch_one, names))
+    def download(self, name: str, data_files: Callable[[Path], Iterable[str]]) -> Path:
+        """Fetch the model that is the file `name`, or that lies in the folder `name`."""
+        if name not in self._files:
+            inside = self._files_in(name)
+            if not inside:
+                raise InvalidModel(f"{self._address} does not exist. Check the name of the file.")
+            graphs = [other for other in inside if other.endswith(".onnx")]
+            if len(graphs) != 1 or any(other.endswith(files.SUFFIX) for other in inside):
+                return self._download_checkpoint(name, files.choose_weights(inside, self._address))
+            name = posixpath.join(name, graphs[0])
+        folder, base = posixpath.split(name)
+        if name.endswith(files.INDEX_SUFFIX):
+            return self._download_checkpoint(folder, [base])
+        if name.endswith(files.PICKLES):
+            raise InvalidModel(f"{self._address} is a pickle checkpoint. {PICKLE_REMEDY}")
+        path = self._fetch(name)
+        if not name.endswith(files.SUFFIX):
+            wanted = {posixpath.normpath(posixpath.join(folder, data)) for data in data_files(path)}
+            self._fetch_all(wanted.intersection(self._files))
+        return path
 
-    def _fetch_one(self, name: str) -> Path:
+    def _download_checkpoint(self, folder: str, chosen: list[str]) -> Path:
+        first = self._fetch(posixpath.join(folder, chosen[0]))
+        is_index = first.name.endswith(files.INDEX_SUFFIX)
+        shards = sorted(set(files.read_weight_map(first).values())) if is_index else chosen[1:]
+        companions = files.choose_companions(self._files_in(folder))
+        self._fetch_all(posixpath.join(folder, name) for name in (*companions, *shards))
+        return first if is_index else first.parent
+
+    def _files_in(self, folder: str) -> list[str]:
+        prefix = posixpath.join(folder, "")
+        return [name.removeprefix(prefix) for name in self._files if name.startswith(prefix)]
+
+    def _fetch(self, name: str) -> Path:
+        """The first file is fetched by branch, so that the cache can resolve the branch offline."""
         path = Path(self._hub.hf_hub_download(self._name, name, revision=self._commit))
         self._commit = path.parents[name.count("/")].name
         return path
 
-
-def _download(
-    repository: _Repository, name: str, address: str, data_files: Callable[[Path], Iterable[str]]
-) -> Path:
-    if name.endswith(files.INDEX_SUFFIX) and name in repository.names:
-        return _download_folder(repository, *posixpath.split(name), address)
-    if name not in repository.names:
-        inside = _names_in(repository, name)
-        if not inside:
-            raise InvalidModel(f"{address} does not exist. Check the name of the file.")
-        graphs = [other for other in inside if other.endswith(".onnx")]
-        if len(graphs) != 1 or any(other.endswith(files.SUFFIX) for other in inside):
-            return _download_folder(repository, name, None, address)
-        name = posixpath.join(name, graphs[0])
-    if name.endswith(files.PICKLES):
-        raise InvalidModel(f"{address} is a pickle checkpoint. {PICKLE_REMEDY}")
-    (path,) = repository.fetch([name])
-    if not name.endswith(files.SUFFIX):
-        folder = posixpath.dirname(name)
-        wanted = {posixpath.normpath(posixpath.join(folder, data)) for data in data_files(path)}
-        repository.fetch(wanted.intersection(repository.names))
-    return path
-
-
-def _names_in(repository: _Repository, folder: str) -> list[str]:
-    prefix = posixpath.join(folder, "")
-    return [name.removeprefix(prefix) for name in repository.names if name.startswith(prefix)]
-
-
-def _download_folder(repository: _Repository, folder: str, index: str | None, address: str) -> Path:
-    def fetch(names: Iterable[str]) -> list[Path]:
-        return repository.fetch(posixpath.join(folder, name) for name in names)
-
-    names = _names_in(repository, folder)
-    chosen = [index] if index else files.choose_weights(names, address)
-    (first,) = fetch(chosen[:1])
-    is_index = first.name.endswith(files.INDEX_SUFFIX)
-    shards = set(files.read_weight_map(first).values()) if is_index else set()
-    fetch([*files.choose_companions(names), *chosen[1:], *sorted(shards)])
-    return first if is_index else first.parent
+    def _fetch_all(self, names: Iterable[str]) -> None:
+        with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+            list(pool.map(self._fetch, names))

@@ -12,10 +12,11 @@ from google.protobuf.message import DecodeError
 from jitcore.errors import InvalidModel
 from jitcore.io import sniff, wire
 from jitcore.io.decode import decode_model
-from jitcore.io.encode import encode_model, write_inline
+from jitcore.io.encode import encode_model
 from jitcore.io.extras import ORIGIN, Origin
+from jitcore.io.fields import read_labels
 from jitcore.io.sources import DataFolder, SourceFile, StrPath, as_path
-from jitcore.io.weights import TensorSharer, external_entries, read_tensor
+from jitcore.io.weights import external_entries, read_tensor, share, write_inline
 
 _MAPPED_BYTES = 16 << 20
 
@@ -46,30 +47,45 @@ def copy_model(model: ir.Model) -> ir.Model:
 
     `Model.clone` checks nothing, and its tensors are the original's, which a rename would change.
     """
-    sharer = TensorSharer()
     set_aside: dict[str, ir.TensorProtocol] = {}
+    folders: dict[Path, DataFolder] = {}
 
     def detach(proto: onnx.TensorProto, tensor: ir.TensorProtocol, _: bool) -> None:
-        view = sharer.share(tensor)
-        if view.nbytes <= wire.SMALL:
-            write_inline(proto, view)
+        tensor = _checked(tensor, folders)
+        if tensor.dtype != ir.DataType.STRING and tensor.nbytes <= wire.SMALL:
+            write_inline(proto, tensor)
             return
         location = f"#{len(set_aside)}"  # onnx's spelling for data that is held in memory
-        set_aside[location] = view
+        set_aside[location] = tensor
         proto.data_location = onnx.TensorProto.EXTERNAL
         proto.external_data.add(key="location", value=location)
 
     def attach(proto: onnx.TensorProto) -> ir.TensorProtocol:
         if not proto.external_data or proto.external_data[0].value not in set_aside:
             return read_tensor(proto)
-        tensor = sharer.share(set_aside[proto.external_data[0].value])
+        tensor = share(set_aside[proto.external_data[0].value])
         tensor.name = proto.name
+        read_labels(proto, tensor)
         return tensor
 
     with _errors_about("Cannot use this model."):
         copy = decode_model(encode_model(model, detach), attach)
-    ORIGIN.attach(copy, ORIGIN.of(model) or Origin(None, tuple(sharer.files)))
+    files = tuple(file for folder in folders.values() for file in folder.files.values())
+    ORIGIN.attach(copy, ORIGIN.of(model) or Origin(None, files))
     return copy
+
+
+def _checked(tensor: ir.TensorProtocol, folders: dict[Path, DataFolder]) -> ir.TensorProtocol:
+    """Check and wrap a tensor that onnx_ir read. `folders` collects those of external data."""
+    if isinstance(tensor, ir.serde.TensorProtoTensor):
+        return read_tensor(tensor.raw)
+    if isinstance(tensor, ir.ExternalTensor):
+        # onnx_ir.load gives no folder to tensors in functions: use that of the earlier ones.
+        base = Path(tensor.base_dir or next(iter(folders), ""))
+        if base not in folders:
+            folders[base] = DataFolder(base)
+        return read_tensor(ir.serde.serialize_tensor(tensor), folder=folders[base])
+    return tensor
 
 
 def file_size(path: StrPath) -> int:

@@ -6,7 +6,7 @@ from contiguous copies of all the tensors at once.
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +17,6 @@ import safetensors
 
 from jitcore.errors import InvalidModel, InvalidValue
 from jitcore.io import sniff
-from jitcore.io.atomic import write_atomically
 from jitcore.io.sources import SourceFile
 
 Array = npt.NDArray[Any]
@@ -104,24 +103,12 @@ def bytes_of(array: Array) -> memoryview:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
-def write_file(path: Path, arrays: Mapping[str, Array], metadata: Mapping[str, str]) -> None:
-    """Write arrays of native byte order atomically."""
-    head, offsets = lay_out(arrays, metadata)
-
-    def chunks() -> Iterator[bytes | memoryview]:
-        yield head
-        for key in offsets:
-            yield bytes_of(arrays[key])
-
-    write_atomically(path, chunks())
-
-
 class SafetensorsFile:
     """A checked file, whose tensors are read on request. Raises InvalidModel."""
 
     def __init__(self, path: Path) -> None:
         self._file = file = SourceFile(path)
-        head = file.head()
+        self.path, head = file.path, file.head()
         self._start = 8 + int.from_bytes(head[:8], "little")
         try:
             with safetensors.safe_open(path, "numpy"):
@@ -134,10 +121,6 @@ class SafetensorsFile:
             raise InvalidModel(f"'{path}' is {problem}") from error
         self.metadata: dict[str, str] = self._entries.pop(METADATA_KEY, None) or {}
         self.names: list[str] = list(self._entries)
-
-    @property
-    def path(self) -> Path:
-        return self._file.path
 
     def spec(self, name: str) -> Spec:
         entry = self._entries[name]

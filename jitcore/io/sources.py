@@ -6,7 +6,7 @@ import stat
 import threading
 import weakref
 from pathlib import Path
-from typing import Protocol, Self
+from typing import Self
 
 import numpy as np
 import numpy.typing as npt
@@ -71,22 +71,16 @@ def hub_blob_folders(path: Path) -> list[Path]:
     return []
 
 
-class Readable(Protocol):
-    def read(self, offset: int, size: int) -> Bytes: ...
-
-
 class SourceFile:
     """A file that is read piece by piece. While held open it survives being replaced or deleted."""
 
     def __init__(self, path: Path, *, hold: bool = True) -> None:
         self.path = path.absolute()
         self._held: int | None = None
-        descriptor = self._open()
+        descriptor = self.hold() if hold else self._open()
         self._version = _version(descriptor)
         self.size = self._version[0]
-        if hold:
-            self._keep(descriptor)
-        else:
+        if not hold:
             os.close(descriptor)
 
     def __deepcopy__(self, memo: object) -> Self:
@@ -94,7 +88,10 @@ class SourceFile:
 
     def hold(self) -> int:
         """Keep the file open from now on, and return its descriptor."""
-        return self._keep(self._open()) if self._held is None else self._held
+        if self._held is None:
+            self._held = self._open()
+            weakref.finalize(self, os.close, self._held)
+        return self._held
 
     def read(self, offset: int, size: int) -> Bytes:
         """Return a fresh, aligned copy of a range.
@@ -118,11 +115,6 @@ class SourceFile:
     def head(self) -> bytes:
         """The first bytes, from which `sniff` tells the kind of file."""
         return self.read(0, min(self.size, HEAD_BYTES)).tobytes()
-
-    def _keep(self, descriptor: int) -> int:
-        self._held = descriptor
-        weakref.finalize(self, os.close, descriptor)
-        return descriptor
 
     def _open(self) -> int:
         try:

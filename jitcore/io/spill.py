@@ -4,12 +4,13 @@ They go to a file without a name. It lives as long as a tensor reads from it, an
 process leaves it behind.
 """
 
+import functools
 import tempfile
 import weakref
 from collections import defaultdict
 from concurrent.futures import Future
 from pathlib import Path
-from typing import IO, Self
+from typing import IO
 
 import onnx_ir as ir
 
@@ -33,9 +34,6 @@ class Spill:
         self._pending: Future[None] | None = None
         self._free: dict[int, list[int]] = defaultdict(list)
         """Unused offsets by size: the models of a search have tensors of the same sizes."""
-
-    def __deepcopy__(self, memo: object) -> Self:
-        return self
 
     def folder(self) -> Path | None:
         """Where temporary files belong. None is the system's folder, which may be in RAM."""
@@ -61,13 +59,13 @@ class Spill:
         except OSError:  # a run without an output must not fail for want of disk space
             return tensor
 
-    def wait(self) -> None:
+    def _wait(self) -> None:
         """Wait for the write that is under way. Once one has failed, this always raises."""
         if self._pending is not None:
             self._pending.result()
 
     def _write(self, tensor: ir.TensorProtocol) -> FileTensor:
-        self.wait()
+        self._wait()
         if self._file is None:
             self._file = tempfile.TemporaryFile(buffering=0, prefix=".jitcore-", dir=self.folder())  # noqa: SIM115
             weakref.finalize(self, self._file.close)
@@ -76,9 +74,9 @@ class Spill:
             offset = free.pop()
         else:
             offset, self._end = self._end, self._end + tensor.nbytes
-        extent = _Extent(self, file.fileno(), offset)
-        weakref.finalize(extent, free.append, offset).atexit = False
-        stored = FileTensor(tensor.dtype, tuple(tensor.shape.numpy()), extent, 0)
+        # Every copy of the tensor holds this reader, so its room is free when the reader is gone.
+        read = functools.partial(self._read, file.fileno())
+        weakref.finalize(read, free.append, offset).atexit = False
         # Without an output, a failure must be known while the tensor can still stay in memory.
         in_memory = type(tensor) is ir.Tensor  # any other may have to read from this file
         self._pending = None
@@ -86,28 +84,18 @@ class Spill:
             self._pending = in_background(_write_at, file, offset, tensor)
         if self._pending is None:
             _write_at(file, offset, tensor)
-        return stored
+        return FileTensor(tensor.dtype, tuple(tensor.shape.numpy()), read, offset)
+
+    def _read(self, descriptor: int, offset: int, size: int) -> Bytes:
+        with atomic.reporting(self.output or Path(tempfile.gettempdir())):
+            self._wait()
+            data = read_range(descriptor, offset, size)
+            if len(data) < size:
+                raise OSError("a temporary file was cut short")
+        return data
 
 
 def _write_at(file: IO[bytes], offset: int, tensor: ir.TensorProtocol) -> None:
     file.seek(offset)
     for chunk in chunks(tensor):
         atomic.write_all(file, chunk)
-
-
-class _Extent:
-    """One tensor's part of the file, which is reused when no tensor reads from it any more."""
-
-    def __init__(self, owner: Spill, descriptor: int, start: int) -> None:
-        self._owner, self._descriptor, self._start = owner, descriptor, start
-
-    def __deepcopy__(self, memo: object) -> Self:
-        return self
-
-    def read(self, offset: int, size: int) -> Bytes:
-        with atomic.reporting(self._owner.output or Path(tempfile.gettempdir())):
-            self._owner.wait()
-            data = read_range(self._descriptor, self._start + offset, size)
-            if len(data) < size:
-                raise OSError("a temporary file was cut short")
-        return data

@@ -1,22 +1,24 @@
 """`save` and `load`: quantized tensors and arrays in one safetensors file (docs/files.md)."""
 
 import functools
+import itertools
 import json
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 
 from jitcore.errors import InvalidModel, InvalidType, InvalidValue
+from jitcore.io.atomic import write_atomically
 from jitcore.io.safetensors_file import (
     METADATA_KEY,
     Array,
     SafetensorsFile,
     Spec,
+    bytes_of,
     is_portable,
-    write_file,
+    lay_out,
 )
 from jitcore.io.sources import StrPath, as_path
 from jitcore.quant import QuantizedTensor
@@ -58,7 +60,8 @@ def save(path: StrPath, tensors: Mapping[str, QuantizedTensor | Array]) -> None:
     parts = {name: _parts(name, tensor) for name, tensor in tensors.items()}
     keys, metadata = make_index(parts)
     arrays = {key: np.asarray(parts[name].arrays[role]) for (name, role), key in keys.items()}
-    write_file(path, arrays, metadata)
+    head, offsets = lay_out(arrays, metadata)
+    write_atomically(path, itertools.chain([head], (bytes_of(arrays[key]) for key in offsets)))
 
 
 def make_index(tensors: Mapping[str, Parts]) -> tuple[dict[tuple[str, str], str], dict[str, str]]:
@@ -115,65 +118,13 @@ def load(path: StrPath) -> dict[str, QuantizedTensor | Array]:
     The results are in memory, and do not depend on the file. Raises InvalidModel for a file that is
     missing, cut off, inconsistent, or written in a newer format.
     """
-    file = SafetensorsFile(as_path(path))
-    with _reporting_damage(file):
-        index = _Index(file)
-        return {name: index.read(name) for name in index.entries}
+    return {name: read() for name, read in readers(SafetensorsFile(as_path(path))).items()}
 
 
 def readers(file: SafetensorsFile) -> dict[str, Callable[[], QuantizedTensor | Array]]:
     """For each tensor that `load` would give, a function that reads it alone."""
-    with _reporting_damage(file):
-        index = _Index(file)
-    read = _reporting_damage(file)(index.read)
-    return {name: functools.partial(read, name) for name in index.entries}
-
-
-def plain_contents(file: SafetensorsFile) -> dict[str, tuple[str, Spec]] | None:
-    """The key and the spec of each array that `load` would give. None if any is quantized."""
-    with _reporting_damage(file):
-        index = _Index(file)
-        if not all("array" in entry for entry in index.entries.values()):
-            return None
-        return {name: (e["array"], index.spec(e["array"])) for name, e in index.entries.items()}
-
-
-@contextmanager
-def _reporting_damage(file: SafetensorsFile) -> Iterator[None]:
-    try:
-        yield
-    except _Inconsistent as error:
-        raise InvalidModel(
-            f"'{file.path}' is damaged: {error}. Download or save it again."
-        ) from None
-
-
-class _Inconsistent(Exception):
-    """The index is malformed, or disagrees with the stored arrays."""
-
-
-def _parse_index(file: SafetensorsFile) -> tuple[list[Any], dict[str, Any]]:
-    """The entries, and the types of the arrays that are stored as bytes."""
-    if _INDEX_KEY not in file.metadata:
-        return [{"name": name, "array": name} for name in file.names], {}
-    try:
-        index = json.loads(file.metadata[_INDEX_KEY])
-    except (ValueError, RecursionError):
-        raise _Inconsistent("its index is not JSON") from None
-    if (version := _field(index, "version", int)) < 1:
-        raise _Inconsistent(f"its format version is {version}")
-    if version > FORMAT_VERSION:
-        raise InvalidModel(
-            f"'{file.path}' is in version {version} of jitcore's format, and this "
-            f"jitcore reads up to version {FORMAT_VERSION}. Upgrade jitcore."
-        )
-    return _field(index, "tensors", list), _field(index, "dtypes", dict)
-
-
-def _field(record: object, name: str, kind: type) -> Any:
-    if not isinstance(record, dict) or type(record.get(name)) is not kind:
-        raise _Inconsistent(f"its index lacks a valid {name!r}")
-    return record[name]
+    index = TensorIndex(file)
+    return {name: functools.partial(index.read, name) for name in index.entries}
 
 
 def _roles(entry: dict[str, Any]) -> list[str]:
@@ -183,32 +134,55 @@ def _roles(entry: dict[str, Any]) -> list[str]:
     return ["data", "scale", *(role for role in ("zero_point", "tensor_scale") if role in entry)]
 
 
-class _Index:
+class TensorIndex:
     """A file's tensors by name, checked to use each stored array exactly once."""
 
     def __init__(self, file: SafetensorsFile) -> None:
         self._file = file
-        entries, self._dtypes = _parse_index(file)
+        entries, self._dtypes = self._parse()
         self.entries: dict[str, dict[str, Any]] = {}
         unused = set(file.names)
         for entry in entries:
-            if (name := _field(entry, "name", str)) in self.entries:
-                raise _Inconsistent(f"its index lists {name!r} twice")
+            if (name := self._field(entry, "name", str)) in self.entries:
+                raise self._damaged(f"its index lists {name!r} twice")
             self.entries[name] = entry
             for role in _roles(entry):
-                if (key := _field(entry, role, str)) not in unused:
-                    raise _Inconsistent(f"the array {key!r} is missing, or is used twice")
+                if (key := self._field(entry, role, str)) not in unused:
+                    raise self._damaged(f"the array {key!r} is missing, or is used twice")
                 unused.remove(key)
         if unused:
-            raise _Inconsistent(f"its index does not account for {min(unused)!r}")
+            raise self._damaged(f"its index does not account for {min(unused)!r}")
 
-    def spec(self, key: str) -> Spec:
+    def _parse(self) -> tuple[list[Any], dict[str, Any]]:
+        """The entries, and the types of the arrays that are stored as bytes."""
+        if _INDEX_KEY not in self._file.metadata:
+            return [{"name": name, "array": name} for name in self._file.names], {}
+        try:
+            index = json.loads(self._file.metadata[_INDEX_KEY])
+        except (ValueError, RecursionError):
+            raise self._damaged("its index is not JSON") from None
+        if (version := self._field(index, "version", int)) < 1:
+            raise self._damaged(f"its format version is {version}")
+        if version > FORMAT_VERSION:
+            raise InvalidModel(
+                f"'{self._file.path}' is in version {version} of jitcore's format, and this "
+                f"jitcore reads up to version {FORMAT_VERSION}. Upgrade jitcore."
+            )
+        return self._field(index, "tensors", list), self._field(index, "dtypes", dict)
+
+    def plain_arrays(self) -> dict[str, tuple[str, Spec]] | None:
+        """The key and the spec of each tensor, or None if any is quantized."""
+        if not all("array" in entry for entry in self.entries.values()):
+            return None
+        return {name: (e["array"], self._spec(e["array"])) for name, e in self.entries.items()}
+
+    def _spec(self, key: str) -> Spec:
         stored = self._file.spec(key)
         if key not in self._dtypes:
             return stored
         dtype = _OTHER_DTYPES.get(str(self._dtypes[key]))
         if dtype is None or stored.dtype != np.uint8 or stored.shape[-1:] != (dtype.itemsize,):
-            raise _Inconsistent(f"the array {key!r} cannot be read as {self._dtypes[key]!r}")
+            raise self._damaged(f"the array {key!r} cannot be read as {self._dtypes[key]!r}")
         return Spec(dtype, stored.shape[:-1])
 
     def read(self, name: str) -> QuantizedTensor | Array:
@@ -217,7 +191,7 @@ class _Index:
 
     def _quantized(self, entry: dict[str, Any]) -> QuantizedTensor:
         if missing := [field for field in _LAYOUT_FIELDS if field not in entry]:
-            raise _Inconsistent(f"tensor {entry['name']!r} has no {missing[0]!r}")
+            raise self._damaged(f"tensor {entry['name']!r} has no {missing[0]!r}")
         stored = {role: self._array(entry[role]) for role in _roles(entry)}
         name, data = entry["name"], stored.pop("data")
         try:
@@ -225,27 +199,35 @@ class _Index:
                 data,
                 stored["scale"],
                 stored.get("zero_point"),
-                _field(entry, "format", str),
-                _field(entry, "shape", list),
+                self._field(entry, "format", str),
+                self._field(entry, "shape", list),
                 entry["axis"],
                 entry["block_size"],
                 stored.get("tensor_scale"),
             )
         except (InvalidType, InvalidValue) as error:
-            raise _Inconsistent(f"in tensor {name!r}, {error}") from None
+            raise self._damaged(f"in tensor {name!r}, {error}") from None
         # The constructor converts and fills in what it can, but `save` writes the final form.
         for role, array in stored.items():
             kept = getattr(tensor, role)
             if kept is None or (kept.dtype, kept.shape) != (array.dtype, array.shape):
-                raise _Inconsistent(
+                raise self._damaged(
                     f"tensor {name!r} is {tensor.format}, which has no {role} of type "
                     f"{array.dtype} and shape {array.shape}"
                 )
         for field in ("axis", "block_size"):
             if entry[field] != getattr(tensor, field):
-                raise _Inconsistent(f"{field} {entry[field]!r} does not fit tensor {name!r}")
+                raise self._damaged(f"{field} {entry[field]!r} does not fit tensor {name!r}")
         return tensor
 
     def _array(self, key: str) -> Array:
-        spec = self.spec(key)
+        spec = self._spec(key)
         return self._file.read(key).reshape(-1).view(spec.dtype).reshape(spec.shape)
+
+    def _field(self, record: object, name: str, kind: type) -> Any:
+        if not isinstance(record, dict) or type(record.get(name)) is not kind:
+            raise self._damaged(f"its index lacks a valid {name!r}")
+        return record[name]
+
+    def _damaged(self, fault: str) -> InvalidModel:
+        return InvalidModel(f"'{self._file.path}' is damaged: {fault}. Download or save it again.")

@@ -5,11 +5,11 @@ array for good or loads it on every use. These keep one only while someone holds
 read-only. Each has a name of its own, since onnx_ir renames a tensor along with its value.
 """
 
+import functools
 import math
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -20,10 +20,12 @@ import onnx_ir as ir
 from jitcore.errors import InvalidModel
 from jitcore.io import sniff, wire
 from jitcore.io.background import MIN_BYTES, in_background
-from jitcore.io.fields import data_type, read_properties, text
-from jitcore.io.sources import DataFolder, Readable, SourceFile
+from jitcore.io.fields import data_type, read_labels, text
+from jitcore.io.sources import Bytes, DataFolder, SourceFile
 
 Array = npt.NDArray[Any]
+RangeReader = Callable[[int, int], Bytes]
+"""Returns the bytes at an offset, given their number."""
 
 _CHUNK_BYTES = 4 << 20
 _READ_WHOLE_BYTES = 1 << 20  # below this, one read of everything is quicker than many small ones
@@ -32,23 +34,20 @@ _READ_WHOLE_BYTES = 1 << 20  # below this, one read of everything is quicker tha
 class _OnDemandTensor(ir.Tensor[Array]):
     """Loads its array when asked, and keeps only a weak reference to a large one."""
 
+    # Fields in place of onnx_ir's properties, which compute them on each use, and in floats.
+    size: int = 0
+    nbytes: int = 0
+
     def __init__(self, dtype: ir.DataType, dims: tuple[int, ...]) -> None:
         # An empty stand-in: onnx_ir exports no base class for tensors without an array.
         super().__init__(np.empty(0, dtype.numpy()), dtype, shape=ir.Shape(dims))
-        self._count = math.prod(dims)
+        self.size = math.prod(dims)
+        self.nbytes = (self.size * dtype.bitwidth + 7) // 8
         self._loaded: weakref.ref[Array] | None = None
         self._small: Array | None = None
 
     def _load(self) -> Array:
         raise NotImplementedError
-
-    @property
-    def size(self) -> int:
-        return self._count
-
-    @property
-    def nbytes(self) -> int:
-        return (self._count * self.dtype.bitwidth + 7) // 8
 
     @property
     def raw(self) -> Array:
@@ -57,7 +56,8 @@ class _OnDemandTensor(ir.Tensor[Array]):
     def numpy(self) -> Array:
         array = self._loaded() if self._loaded else None
         if array is None:
-            array = _read_only(self._load())
+            array = self._load().view()
+            array.flags.writeable = False
             self._loaded = weakref.ref(array)
             if self.nbytes <= wire.SMALL:  # shapes and scalars are read over and over
                 self._small = array
@@ -75,8 +75,11 @@ class _OnDemandTensor(ir.Tensor[Array]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds the data, since a file's descriptor means nothing elsewhere."""
-        labels = self.name, self.doc_string, dict(self.metadata_props)
-        return _in_memory, (self.numpy(), self.dtype, *labels)
+        properties = dict(self.metadata_props)
+        build = functools.partial(
+            ir.Tensor, name=self.name, doc_string=self.doc_string, metadata_props=properties
+        )
+        return build, (self.numpy(), self.dtype)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}<{self.dtype},{self.shape}>(name={self.name!r})"
@@ -86,78 +89,85 @@ class FileTensor(_OnDemandTensor):
     """Raw data at an offset in the model's file, in an external one, or in a temporary one."""
 
     def __init__(
-        self, dtype: ir.DataType, dims: tuple[int, ...], file: Readable, offset: int
+        self, dtype: ir.DataType, dims: tuple[int, ...], read: RangeReader, offset: int
     ) -> None:
         super().__init__(dtype, dims)
-        self.file = file
+        self.read = read
         self.offset = offset
 
     def __deepcopy__(self, memo: object = None) -> ir.TensorProtocol:
-        return TensorSharer().share(self)
+        copy = share(self)
+        copy.name, copy.doc_string = self.name, self.doc_string
+        copy.metadata_props.update(self.metadata_props)
+        return copy
 
     __copy__ = __deepcopy__
 
     def _load(self) -> Array:
-        data = self.file.read(self.offset, self.nbytes)
+        data = self.read(self.offset, self.nbytes)
         if self.dtype.bitwidth < 8:
             return ir.PackedTensor(data, self.dtype, shape=self.shape).numpy()
         return data.view(self.dtype.numpy()).reshape(self.shape.numpy())
 
     def tobytes(self) -> bytes:
-        return self.file.read(self.offset, self.nbytes).tobytes()
-
-
-class ProtoTensor(_OnDemandTensor):
-    """The data of a TensorProto, which is only ever read.
-
-    `compact` says that the proto's own encoding is to be written back: varints can take less room
-    than raw data.
-    """
-
-    def __init__(
-        self, dtype: ir.DataType, dims: tuple[int, ...], proto: onnx.TensorProto, compact: bool
-    ) -> None:
-        super().__init__(dtype, dims)
-        self.proto = proto
-        self.compact = compact
-
-    def _load(self) -> Array:
-        return ir.serde.TensorProtoTensor(self.proto).numpy()
-
-    def tobytes(self) -> bytes:
-        return ir.serde.TensorProtoTensor(self.proto).tobytes()
+        return self.read(self.offset, self.nbytes).tobytes()
 
 
 class _SharedTensor(_OnDemandTensor):
-    """The data of any other tensor."""
+    """The data of a TensorProto or of the caller's tensor, which is only ever read."""
 
-    def __init__(self, source: ir.TensorProtocol) -> None:
-        super().__init__(source.dtype, _dims(source))
-        self._source: ir.TensorProtocol = (
-            source._source if isinstance(source, _SharedTensor) else source
-        )
+    def __init__(self, dtype: ir.DataType, dims: tuple[int, ...], source: Any) -> None:
+        super().__init__(dtype, dims)
+        self.source: ir.TensorProtocol = source
+        self.compact: onnx.TensorProto | None = None
+        """A proto whose own encoding is written back: varints can take less room than raw data."""
 
     def _load(self) -> Array:
-        return self._source.numpy()
+        return self.source.numpy()
 
     def tobytes(self) -> bytes:
-        return self._source.tobytes()
+        return self.source.tobytes()
 
 
-def _in_memory(
-    array: Array, dtype: ir.DataType, name: str | None, doc: str | None, properties: dict[str, str]
-) -> ir.TensorProtocol:
-    return ir.Tensor(array, dtype, name=name, doc_string=doc, metadata_props=properties)
+def share(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    """Return a read-only tensor of the same data, with no name or labels."""
+    dtype, dims = tensor.dtype, tuple(tensor.shape.numpy())
+    if dtype == ir.DataType.STRING:
+        return ir.StringTensor(_strings(tensor), shape=ir.Shape(dims))
+    if isinstance(tensor, FileTensor):
+        return FileTensor(dtype, dims, tensor.read, tensor.offset)
+    shared = _SharedTensor(dtype, dims, tensor)
+    if isinstance(tensor, _SharedTensor):
+        shared.source, shared.compact = tensor.source, tensor.compact
+    return shared
 
 
-def _read_only(array: Array) -> Array:
-    view = array.view()
-    view.flags.writeable = False
-    return view
+def write_inline(proto: onnx.TensorProto, tensor: ir.TensorProtocol) -> None:
+    """Store a tensor's data in the proto."""
+    if tensor.dtype == ir.DataType.STRING:
+        proto.string_data.extend(_strings(tensor))
+    elif isinstance(tensor, _SharedTensor) and tensor.compact is not None:
+        _copy_values(tensor.compact, proto)
+    else:
+        proto.raw_data = tensor.tobytes()
 
 
-def _dims(tensor: ir.TensorProtocol) -> tuple[int, ...]:
-    return tuple(tensor.shape.numpy())
+def is_raw(tensor: ir.TensorProtocol) -> bool:
+    """Say whether `write_inline` stores this tensor as `raw_data`."""
+    compact = isinstance(tensor, _SharedTensor) and tensor.compact is not None
+    return not compact and tensor.dtype != ir.DataType.STRING
+
+
+def _strings(tensor: ir.TensorProtocol) -> list[bytes]:
+    items = tensor.string_data() if isinstance(tensor, ir.StringTensor) else tensor.numpy().flat
+    return [item.encode() if isinstance(item, str) else bytes(item) for item in items]
+
+
+def _copy_values(source: onnx.TensorProto, target: onnx.TensorProto) -> onnx.TensorProto:
+    """Copy the list of numbers that a proto has in place of raw data."""
+    field = onnx.helper.tensor_dtype_to_field(source.data_type)
+    getattr(target, field).MergeFrom(getattr(source, field))
+    return target
 
 
 def chunks(tensor: ir.TensorProtocol) -> Iterator[bytes | memoryview]:
@@ -165,7 +175,7 @@ def chunks(tensor: ir.TensorProtocol) -> Iterator[bytes | memoryview]:
     if isinstance(tensor, FileTensor):
         for start in range(0, tensor.nbytes, _CHUNK_BYTES):
             size = min(_CHUNK_BYTES, tensor.nbytes - start)
-            yield tensor.file.read(tensor.offset + start, size).data
+            yield tensor.read(tensor.offset + start, size).data
     elif tensor.dtype.bitwidth < 8:
         yield tensor.tobytes()
     else:
@@ -176,7 +186,7 @@ def elements_at(tensor: ir.TensorProtocol, indices: range) -> bytes:
     """Return a few elements of the flat tensor, without loading one that is on disk."""
     size = tensor.dtype.bitwidth // 8
     if isinstance(tensor, FileTensor) and size and tensor.nbytes > _READ_WHOLE_BYTES:
-        return b"".join(tensor.file.read(tensor.offset + i * size, size).data for i in indices)
+        return b"".join(tensor.read(tensor.offset + i * size, size).data for i in indices)
     return bytes(tensor.numpy().flat[list(indices)].tobytes())  # NumPy 2.0 takes no range
 
 
@@ -223,39 +233,33 @@ def read_tensor(
     elif proto.data_location == onnx.TensorProto.EXTERNAL:
         tensor = _external(proto, dtype, dims, folder)
     elif proto.HasField("raw_data"):
-        raw_data = proto.raw_data
-        if file is not None and len(raw_data) > wire.SMALL:
+        size = len(raw_data := proto.raw_data)
+        if file is not None and size > wire.SMALL:
             offset, size = wire.parse_placeholder(raw_data)
-            tensor = FileTensor(dtype, dims, file, offset)
+            tensor = FileTensor(dtype, dims, file.read, offset)
         else:
-            tensor, size = ProtoTensor(dtype, dims, proto, compact=False), len(raw_data)
+            tensor = _SharedTensor(dtype, dims, ir.serde.TensorProtoTensor(proto))
         _check_amount(proto, size, tensor.nbytes, "bytes")
     else:
         tensor = _typed(proto, dtype, dims)
     tensor.name = text(proto.name)
-    tensor.doc_string = text(proto.doc_string) or None
-    if proto.metadata_props:
-        tensor.metadata_props.update(read_properties(proto.metadata_props))
+    read_labels(proto, tensor)
     return tensor
 
 
-def _typed(proto: onnx.TensorProto, dtype: ir.DataType, dims: tuple[int, ...]) -> ProtoTensor:
-    tensor = ProtoTensor(dtype, dims, proto, compact=True)
+def _typed(proto: onnx.TensorProto, dtype: ir.DataType, dims: tuple[int, ...]) -> _SharedTensor:
+    tensor = _SharedTensor(dtype, dims, ir.serde.TensorProtoTensor(proto))
     field = onnx.helper.tensor_dtype_to_field(dtype)
     if dtype in (ir.DataType.COMPLEX64, ir.DataType.COMPLEX128):
         needed = 2 * tensor.size
     else:
         needed = tensor.nbytes if dtype.bitwidth in (2, 4) else tensor.size
     _check_amount(proto, len(getattr(proto, field)), needed, "values")
-    if tensor.nbytes > wire.SMALL:
-        tensor.compact = "int" in field and _encoded_size(proto, field) < tensor.nbytes
+    if tensor.nbytes <= wire.SMALL or (
+        "int" in field and _copy_values(proto, onnx.TensorProto()).ByteSize() < tensor.nbytes
+    ):
+        tensor.compact = proto
     return tensor
-
-
-def _encoded_size(proto: onnx.TensorProto, field: str) -> int:
-    alone = onnx.TensorProto()
-    getattr(alone, field).MergeFrom(getattr(proto, field))
-    return int(alone.ByteSize())
 
 
 def _check_amount(proto: onnx.TensorProto, found: int, needed: int, unit: str) -> None:
@@ -290,7 +294,7 @@ def _external(
             "must be whole numbers of 0 or more. Export the model again."
         )
     file = folder.open(location)
-    tensor = FileTensor(dtype, dims, file, offset)
+    tensor = FileTensor(dtype, dims, file.read, offset)
     if 0 < length < tensor.nbytes:
         _check_amount(proto, length, tensor.nbytes, "bytes")
     if offset + tensor.nbytes > file.size:
@@ -300,43 +304,3 @@ def _external(
             f"It is {sniff.describe(file.head()) or 'cut off. Download or copy it again.'}"
         )
     return tensor
-
-
-class TensorSharer:
-    """Makes read-only views of tensors: the same data, under a name of their own."""
-
-    def __init__(self) -> None:
-        self._folders: dict[Path, DataFolder] = {}
-
-    @property
-    def files(self) -> list[SourceFile]:
-        return [file for folder in self._folders.values() for file in folder.files.values()]
-
-    def share(self, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-        view = self._view(tensor)
-        view.name, view.doc_string = tensor.name, tensor.doc_string
-        view.metadata_props.clear()
-        view.metadata_props.update(tensor.metadata_props)
-        return view
-
-    def _view(self, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-        if isinstance(tensor, FileTensor):
-            return FileTensor(tensor.dtype, _dims(tensor), tensor.file, tensor.offset)
-        if isinstance(tensor, ProtoTensor):
-            return ProtoTensor(tensor.dtype, _dims(tensor), tensor.proto, tensor.compact)
-        if isinstance(tensor, ir.serde.TensorProtoTensor):
-            return read_tensor(tensor.raw)
-        if isinstance(tensor, ir.ExternalTensor):
-            # onnx_ir.load gives no folder to tensors in functions: use that of the earlier ones.
-            base = Path(tensor.base_dir or next(iter(self._folders), ""))
-            if base not in self._folders:
-                self._folders[base] = DataFolder(base)
-            return read_tensor(ir.serde.serialize_tensor(tensor), folder=self._folders[base])
-        if tensor.dtype == ir.DataType.STRING:
-            return ir.StringTensor(strings(tensor), shape=ir.Shape(_dims(tensor)))
-        return _SharedTensor(tensor)
-
-
-def strings(tensor: ir.TensorProtocol) -> list[bytes]:
-    items = tensor.string_data() if isinstance(tensor, ir.StringTensor) else tensor.numpy().flat
-    return [item.encode() if isinstance(item, str) else bytes(item) for item in items]

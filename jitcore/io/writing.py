@@ -13,12 +13,12 @@ from google.protobuf.message import EncodeError
 
 from jitcore.errors import InvalidModel, WriteError
 from jitcore.io import atomic, wire
-from jitcore.io.encode import encode_model, is_raw, write_inline
+from jitcore.io.encode import encode_model
 from jitcore.io.extras import ORIGIN, Origin
 from jitcore.io.locks import locked
 from jitcore.io.reading import data_files
 from jitcore.io.sources import StrPath, as_path
-from jitcore.io.weights import chunks
+from jitcore.io.weights import chunks, is_raw, write_inline
 
 # protobuf stops at 2 GiB, and some of its parsers a little before.
 MAX_INLINE_BYTES = 2**31 - 2**20
@@ -112,19 +112,23 @@ class StagedModel:
     """
 
     def __init__(
-        self, placement: _TensorPlacement, folder: Path, destination: Path | None, data_name: str
+        self,
+        placement: _TensorPlacement,
+        folder: Path,
+        destination: Path | None,
+        origin: Origin | None,
     ) -> None:
         self._placement = placement
         self._folder = folder
         self._destination = destination
+        data_name = "model.onnx.data"
+        if destination and placement.data_size:
+            data_name = _data_name(destination, origin)
         self._data = folder / data_name if placement.data_size else None
-        self._committed = False
         self.path = folder / "model.onnx"
         self.size = self._write_model(self.path, data_name) + placement.data_size
         if self._data:
-            atomic.write_chunks(
-                self._data, placement.data_chunks(), durable=destination is not None
-            )
+            atomic.write_chunks(self._data, placement.data_chunks(), durable=bool(destination))
 
     def _write_model(self, path: Path, location: str) -> int:
         pieces = self._placement.pieces(location)
@@ -134,8 +138,8 @@ class StagedModel:
                 f"The model file would take {size:,} bytes, and ONNX allows 2 GB. "
                 "Let large weights go to external data."
             )
-        durable = self._destination is not None
-        atomic.write_chunks(path, self._placement.model_chunks(pieces), durable=durable)
+        content = self._placement.model_chunks(pieces)
+        atomic.write_chunks(path, content, durable=bool(self._destination))
         return size
 
     def commit(self) -> None:
@@ -143,8 +147,6 @@ class StagedModel:
         destination = self._destination
         if destination is None:
             raise WriteError("This model was staged without a destination, so it has no commit.")
-        if self._committed:
-            return
         with atomic.reporting(destination):
             destination.parent.mkdir(parents=True, exist_ok=True)
             with locked(destination.parent, wait=True):
@@ -152,7 +154,7 @@ class StagedModel:
                     self._commit_pair(self._data, destination)
                 else:
                     atomic.publish(self.path, destination)
-        self.path, self._committed = destination, True
+        self.path = destination
 
     def _commit_pair(self, data: Path, destination: Path) -> None:
         """Two files cannot be renamed at once, and the old model must never read the new data."""
@@ -205,19 +207,14 @@ def stage_model(
             placement = _TensorPlacement(model, external=True)
     except EncodeError as error:
         raise WriteError(f"The model is over 2 GB even without its weights: {error}") from error
-    target, data_name = None, "model.onnx.data"
+    target = None
     if destination is not None:
-        target = as_path(destination).absolute()
-        with atomic.reporting(target):
-            atomic.check_replaceable(target)
-            if placement.data_size:
-                # Runtimes look for the data beside the path they are given, so a link is replaced.
-                data_name = _data_name(target, ORIGIN.of(model))
-            else:
-                target = atomic.follow_link(target)
+        # Runtimes look for the data beside the path they are given, so a link is then replaced.
+        path = as_path(destination).absolute()
+        target = atomic.target_of(path, through_link=not placement.data_size)
     with atomic.staging_folder(target, scratch) as folder:
         with atomic.reporting(target or folder):
-            staged = StagedModel(placement, folder, target, data_name)
+            staged = StagedModel(placement, folder, target, ORIGIN.of(model))
         yield staged
 
 
