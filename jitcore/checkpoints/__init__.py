@@ -1,5 +1,1 @@
-"""Compressing a safetensors checkpoint, tensor by tensor."""
-
-from jitcore.checkpoints.job import CompressedCheckpoint, compress_checkpoint
-
-__all__ = ["CompressedCheckpoint", "compress_checkpoint"]
+"""Compressing a safetensors checkpoint, tensor by tensor. `job` is the place to start."""

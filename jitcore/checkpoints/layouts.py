@@ -1,19 +1,20 @@
-"""What a layout of compressed shards must supply, and jitcore's own: that of `jitcore.save`."""
+"""What becomes of each tensor of a shard, as far as its name, type and shape decide that."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jitcore.compress import TensorReport
-from jitcore.compress.mappings import plan_saved
+from jitcore.compress.checks import scheme_for
+from jitcore.compress.mappings import plan_saved, stored_bytes
 from jitcore.compress.rounding import Stored
 from jitcore.compress.scheme import Scheme
 from jitcore.config import Config
 from jitcore.findings import Finding
-from jitcore.findings.weights import CheckpointNote
+from jitcore.findings.weights import CheckpointNote, Unfit
 from jitcore.formats import Array
-from jitcore.io.checkpoints import Checkpoint
+from jitcore.io.checkpoints import Checkpoint, Shard
 from jitcore.io.safetensors_file import Spec
 from jitcore.io.tensors import Parts, make_index, quantized_arrays
 from jitcore.quant import QuantizedTensor
@@ -22,69 +23,85 @@ Keys = dict[tuple[str, str], str]
 """The key in the file of each tensor's array in each role."""
 
 
-class ShardLayout(Protocol):
-    """Which tensors a kind of output takes, and how it stores them once they are rounded."""
+class TensorPlan(NamedTuple):
+    """One tensor, with a scheme or else the reason that it is copied."""
 
-    leaves_zeros_alone: bool
+    name: str
+    key: str
+    """Its key in the input."""
+    spec: Spec
+    parts: Parts
+    scheme: Scheme | None = None
+    reason: str = ""
+
+    def left_alone(self, reason: str) -> "TensorPlan":
+        return self._replace(parts=Parts({"array": self.spec}), scheme=None, reason=reason)
+
+    def report(self, error: float) -> TensorReport:
+        before = self.spec.nbytes
+        if self.scheme is None:
+            return TensorReport.left_alone(self.name, self.spec.dtype.name, before, self.reason)
+        return self.scheme.report(self.name, before, stored_bytes(self.parts), error)
+
+
+class ShardLayout:
+    """Which tensors an output takes, and how it stores them once they are rounded.
+
+    This is jitcore's own layout: byte for byte what `optimize` writes for a mapping of the same
+    tensors. Any other kind of output is a subclass.
+    """
+
+    leaves_zeros_alone = True
     """Whether a tensor of zeros is copied, and not compressed."""
 
     @property
     def key(self) -> str:
         """Unlike that of any layout with other bytes. Runs resume only while it stays the same."""
+        return "SavedLayout()"
 
-    def plan(self, name: str, spec: Spec, scheme: Scheme, config: Config) -> tuple[Scheme, Parts]:
+    def plans(self, shard: Shard, config: Config) -> Iterator[TensorPlan]:
+        for name, (key, spec) in shard.tensors.items():
+            names = [name, name.removesuffix(".weight")]  # `exclude` takes a layer's name too
+            try:
+                wanted = scheme_for(names, spec.dtype, spec.shape, config)
+                scheme, parts = self.stored_as(name, spec, wanted, config)
+            except Unfit as unfit:
+                yield TensorPlan(name, key, spec, Parts({"array": spec}), None, unfit.reason)
+            else:
+                yield TensorPlan(name, key, spec, parts, scheme)
+
+    def stored_as(
+        self, name: str, spec: Spec, scheme: Scheme, config: Config
+    ) -> tuple[Scheme, Parts]:
         """What a tensor will be stored as. An Array among the parts is final. Raises Unfit."""
-
-    def arrays(self, rounded: Stored, dtype: np.dtype[Any]) -> Mapping[str, Array]:
-        """The share of each part that some rows of a `dtype` tensor fill. May change `rounded`."""
-
-    def loaded_as(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
-        """The type that a compressed tensor of this type comes back in."""
-
-    def scale_dtype(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
-        """The type that the float32 scales of a tensor of this type are stored in."""
-
-    def index(self, tensors: Mapping[str, Parts]) -> tuple[Keys, dict[str, str]]:
-        """The keys, and the shard's metadata."""
-
-    def file_names(self, checkpoint: Checkpoint) -> tuple[list[str], str | None]:
-        """What the output's shards are called, and its index if it has one."""
-
-    def documents(self, checkpoint: Checkpoint, tensors: Sequence[TensorReport]) -> dict[str, Any]:
-        """The JSON files that describe the output, by name, but for the index."""
-
-    def notes(self, checkpoint: Checkpoint, tensors: Sequence[TensorReport]) -> Iterator[Finding]:
-        """What a user must know to load the output."""
-
-
-class SavedLayout:
-    """Byte for byte what `optimize` writes for a mapping of the same tensors."""
-
-    leaves_zeros_alone = True
-    key = "SavedLayout()"
-
-    def plan(self, name: str, spec: Spec, scheme: Scheme, config: Config) -> tuple[Scheme, Parts]:
         return plan_saved(spec, scheme, config)
 
     def arrays(self, rounded: Stored, dtype: np.dtype[Any]) -> Mapping[str, Array]:
+        """The share of each part that some rows of a `dtype` tensor fill. May change `rounded`."""
         if isinstance(rounded, QuantizedTensor):
             return quantized_arrays(rounded)
         return {"array": rounded}
 
     def loaded_as(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
+        """The type that a compressed tensor of this type comes back in."""
         return dtype
 
     def scale_dtype(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
+        """The type that the float32 scales of a tensor of this type are stored in."""
         return np.dtype(np.float32)
 
     def index(self, tensors: Mapping[str, Parts]) -> tuple[Keys, dict[str, str]]:
+        """The keys, and the shard's metadata."""
         return make_index(tensors)
 
     def file_names(self, checkpoint: Checkpoint) -> tuple[list[str], str | None]:
+        """What the output's shards are called, and its index if it has one."""
         return [shard.name for shard in checkpoint.shards], checkpoint.index
 
     def documents(self, checkpoint: Checkpoint, tensors: Sequence[TensorReport]) -> dict[str, Any]:
+        """The JSON files that describe the output, by name, but for the index."""
         return {}
 
     def notes(self, checkpoint: Checkpoint, tensors: Sequence[TensorReport]) -> Iterator[Finding]:
+        """What a user must know to load the output."""
         yield CheckpointNote.OWN_FORMAT()

@@ -15,8 +15,7 @@ from jitcore.checkpoints.architectures import (
     is_known,
     why_not_linear,
 )
-from jitcore.checkpoints.layouts import Keys
-from jitcore.checkpoints.planning import plan_shard
+from jitcore.checkpoints.layouts import Keys, ShardLayout
 from jitcore.compress.checks import check_smaller
 from jitcore.compress.mappings import stored_bytes
 from jitcore.compress.rounding import Stored
@@ -38,7 +37,7 @@ _STRATEGIES = {"tensor": "tensor", "channel": "channel", "block": "group"}
 
 
 @dataclass(frozen=True)
-class PackedLayout:
+class PackedLayout(ShardLayout):
     """`NAME.weight` becomes `weight_packed`, `weight_scale` and `weight_shape`."""
 
     architecture: Architecture
@@ -59,7 +58,7 @@ class PackedLayout:
         model_config, shards = checkpoint.config or {}, checkpoint.shards
         architecture = architecture_of(model_config, (n for shard in shards for n in shard.tensors))
         layout = cls(architecture, _loading_dtype(model_config))
-        plans = [plan for shard in shards for plan in plan_shard(shard, layout, config)]
+        plans = [plan for shard in shards for plan in layout.plans(shard, config)]
         if not any(plan.scheme for plan in plans):
             cause = f"jitcore knows no Linear layer of a {model_config.get('model_type')!r} model"
             if reasons := Counter(plan.reason for plan in plans if architecture.locate(plan.name)):
@@ -75,7 +74,9 @@ class PackedLayout:
     def key(self) -> str:
         return f"PackedLayout(architecture={self.architecture!r}, dtype={self.dtype!r})"
 
-    def plan(self, name: str, spec: Spec, scheme: Scheme, config: Config) -> tuple[Scheme, Parts]:
+    def stored_as(
+        self, name: str, spec: Spec, scheme: Scheme, config: Config
+    ) -> tuple[Scheme, Parts]:
         if len(spec.shape) != 2 or not self.architecture.locate(name):
             raise Unfit(why_not_linear(name, len(spec.shape)))
         (rows, width), block = spec.shape, scheme.block_size

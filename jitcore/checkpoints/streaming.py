@@ -14,8 +14,7 @@ from typing import IO
 
 import numpy as np
 
-from jitcore.checkpoints.layouts import ShardLayout
-from jitcore.checkpoints.planning import TensorPlan
+from jitcore.checkpoints.layouts import ShardLayout, TensorPlan
 from jitcore.compress.checks import check_error, check_range
 from jitcore.compress.rounding import restore, round_tensor
 from jitcore.compress.scheme import Scheme, TensorReport

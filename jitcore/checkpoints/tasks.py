@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jitcore.checkpoints.layouts import ShardLayout
-from jitcore.checkpoints.planning import plan_shard
 from jitcore.checkpoints.streaming import compress_shard
 from jitcore.compress import TensorReport
 from jitcore.config import Config
@@ -69,8 +68,7 @@ class ShardTask:
 
     def _tensors_of(self, record: dict[str, Any]) -> list[TensorReport]:
         """With their reasons as findings. A record need not hold those that planning gives."""
-        plans = plan_shard(self.shard, self.layout, self.config)
-        reasons = {plan.name: plan.reason for plan in plans}
+        reasons = {plan.name: plan.reason for plan in self.layout.plans(self.shard, self.config)}
         for name, (code, values) in record.get("findings", {}).items():
             reasons[name] = LeftAlone[code](**values)
         tensors = (TensorReport(**fields) for fields in record["tensors"])
@@ -82,7 +80,7 @@ class ShardTask:
             return result
         source = SafetensorsFile(self.shard.path)
         self._check_input()
-        plans = plan_shard(self.shard, self.layout, self.config)
+        plans = list(self.layout.plans(self.shard, self.config))
         # A name of its own: the task may be running twice, if its first worker only seemed dead.
         attempt = self.marker.with_name(f"{uuid.uuid4().hex}.part")
         with reporting(self.marker.parent.parent / self.shard.name):

@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from jitcore.config import Config
-from jitcore.config.weights import DEFAULT_BLOCK_SIZE, default_granularity
 from jitcore.errors import UnsupportedOperation
 from jitcore.formats import ALL_FORMATS, Format
+
+_DEFAULT_BLOCK_SIZE = 32
 
 
 @dataclass(frozen=True)
@@ -67,10 +68,10 @@ class Scheme:
         cls, format: str | None, granularity: str | None, block_size: int | None
     ) -> "Scheme":
         row = ALL_FORMATS[format or "int8"]
-        granularity = granularity or ("block" if block_size else default_granularity(row))
-        if granularity != "block":
-            return cls(row.name, granularity, None)
-        return cls(row.name, granularity, block_size or row.block_size or DEFAULT_BLOCK_SIZE)
+        block_size = block_size or row.block_size
+        if granularity == "block" or (granularity is None and (block_size or row.bits < 8)):
+            return cls(row.name, "block", block_size or _DEFAULT_BLOCK_SIZE)
+        return cls(row.name, granularity or ("channel" if row.has_scales else None), None)
 
     @staticmethod
     def as_override(scheme: "Scheme | None") -> dict[str, Any]:

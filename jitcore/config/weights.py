@@ -1,13 +1,16 @@
-"""The settings that go with each format of weights. They all follow from its row of the table."""
+"""Checking the settings that go with a format of weights, by its row of the table."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
-from jitcore.config.choices import choose
-from jitcore.errors import InvalidValue
+from jitcore.config import values
+from jitcore.config.values import choose
+from jitcore.errors import InvalidType, InvalidValue
 from jitcore.formats import ALL_FORMATS, Format
 
-DEFAULT_BLOCK_SIZE = 32
+GRANULARITIES = ("tensor", "channel", "block")
+ACTIVATIONS = ("dynamic", "static")
 
 # What other tools call these formats.
 _NICKNAMES = {
@@ -23,12 +26,6 @@ _NICKNAMES = {
 
 def choose_format(what: str, given: object, *also: str) -> str:
     return choose(what, given, (*ALL_FORMATS, *also), _NICKNAMES)
-
-
-def default_granularity(row: Format) -> str | None:
-    if not row.has_scales:
-        return None
-    return "block" if row.bits < 8 or row.block_size else "channel"
 
 
 def has_integer_matmul(row: Format) -> bool:
@@ -71,13 +68,53 @@ def check_integer_matmul(name: str) -> None:
         )
 
 
-def check_scale_type(name: str, of: str) -> None:
-    if not has_weighted_search(ALL_FORMATS[name]):
-        raise InvalidValue(
-            f"The scales{of} have a choice of type only with "
-            f"{_formats_that(has_weighted_search)} weights, not {name}. Leave scales out."
-        )
-
-
 def _formats_that(fit: Callable[[Format], bool]) -> str:
     return ", ".join(name for name, row in ALL_FORMATS.items() if fit(row))
+
+
+def checked_overrides(what: str, value: object) -> dict[str, dict[str, Any]]:
+    if not isinstance(value, Mapping) or not all(isinstance(name, str) for name in value):
+        raise InvalidType(f"{what} must be like {{'tensor name': 'int8'}}, not {value!r}.")
+    return {name: _override(name, given) for name, given in value.items()}
+
+
+def _is_rest_of_name(entry: tuple[object, object]) -> bool:
+    """TOML reads the unquoted a.b.weight as nested tables."""
+    return entry[0] in ("weight", "bias") or isinstance(entry[1], Mapping)
+
+
+def _override(name: str, given: object) -> dict[str, Any]:
+    allowed = {
+        "granularity": GRANULARITIES,
+        "scales": ("float32", "float16"),
+        "activations": ACTIVATIONS,
+    }
+    result: dict[str, Any] = {"weights": "int8"}
+    if isinstance(given, Mapping) and any(map(_is_rest_of_name, given.items())):
+        raise InvalidValue(
+            f"The override of {name!r} has the keys {list(given)}, and takes weights, "
+            f"{', '.join(allowed)} and block_size. In TOML, put a tensor name with dots in quotes: "
+            '"fc.weight" = "int8".'
+        )
+    for spelling, value in (given if isinstance(given, Mapping) else {"weights": given}).items():
+        key = choose(f"key for {name!r}", spelling, ["weights", *allowed, "block_size"])
+        if key == "block_size" and value is not None:
+            result[key] = values.block_size(f"block_size of {name!r}", value)
+        elif key == "weights":
+            result[key] = choose_format(f"weights for {name!r}:", value, "float")
+        elif value is not None:
+            result[key] = choose(f"{key} for {name!r}:", value, allowed[key])
+    if "block_size" in result and result.get("granularity", "block") != "block":
+        raise InvalidValue(f"The block_size of {name!r} implies blocks. Leave its granularity out.")
+    if (format := result["weights"]) != "float":
+        check_scaling(format, result.get("granularity"), result.get("block_size"), f" of {name!r}")
+        if "scales" in result and not has_weighted_search(ALL_FORMATS[format]):
+            raise InvalidValue(
+                f"The scales of {name!r} have a choice of type only with "
+                f"{_formats_that(has_weighted_search)} weights, not {format}. Leave scales out."
+            )
+    if "activations" in result and (result["weights"] != "int8" or "block_size" in result):
+        raise InvalidValue(
+            f"The activations of {name!r} need int8 weights with a scale per channel."
+        )
+    return result

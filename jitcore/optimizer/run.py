@@ -9,7 +9,7 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from jitcore.checkpoints import compress_checkpoint
+from jitcore.checkpoints.job import compress_checkpoint
 from jitcore.compress.recipe import Recipe
 from jitcore.config import Config
 from jitcore.errors import UnsupportedOperation
