@@ -107,14 +107,11 @@ class _Writer:
     progress: Callable[[int, int], None]
 
     def to_file(self, output: Path) -> ShardResult:
-        with atomic.reporting(output):
-            atomic.check_replaceable(output)
-            target = atomic.follow_link(output)
+        target = atomic.target_of(output)
         with atomic.staging_folder(target) as staging, marker_in(staging) as marker:
             (task,) = self._tasks(marker)
             (result,) = run_shards([task], self.executor, self.progress)
             with atomic.reporting(output):
-                target.parent.mkdir(parents=True, exist_ok=True)
                 atomic.publish(task.output, target)
         return result
 

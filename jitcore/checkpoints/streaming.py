@@ -24,8 +24,8 @@ from jitcore.errors import InvalidValue
 from jitcore.findings.weights import Unfit
 from jitcore.formats import Array
 from jitcore.io.atomic import write_all
+from jitcore.io.background import Writeback
 from jitcore.io.safetensors_file import SafetensorsFile, bytes_of, lay_out
-from jitcore.io.writeback import Writeback
 
 _PIECE_ELEMENTS = 2 * ELEMENTS_PER_THREAD - 1  # the most that a kernel does on one thread
 _PIECE_BYTES = 2 << 20

@@ -17,7 +17,7 @@ from jitcore.formats import ALL_FORMATS
 from jitcore.graph.editor import Editor
 from jitcore.graph.nodes import home_of, operand
 from jitcore.graph.opsets import obstacle, raise_opset
-from jitcore.io.readahead import ReadAhead
+from jitcore.io.weights import ReadAhead
 from jitcore.memory import default_pool
 
 # What the pool may keep between two weights, in multiples of the largest.

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from jitcore.graph.editor import Editor
 from jitcore.graph.footprint import memory_shortage
 from jitcore.graph.nodes import Array, attribute, defined_in
-from jitcore.io.models import stage_model
+from jitcore.io.writing import stage_model
 from jitcore.runtime import NotEnoughMemory, Session
 from jitcore.samples import Feed
 

@@ -15,7 +15,8 @@ from jitcore.errors import InvalidValue, VerificationError
 from jitcore.findings.run import RunNote
 from jitcore.findings.verification import Inputs
 from jitcore.graph.engine import RuleFault
-from jitcore.io.models import StagedModel, copy_model
+from jitcore.io.reading import copy_model
+from jitcore.io.writing import StagedModel
 from jitcore.optimizer.draft import Draft, clean
 from jitcore.optimizer.job import Job
 from jitcore.optimizer.sources import GraphSource

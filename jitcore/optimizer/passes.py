@@ -13,7 +13,7 @@ from onnx import ModelProto
 
 from jitcore.config import SWITCHES, Config, choose
 from jitcore.errors import InvalidType, InvalidValue, UnsupportedOperation
-from jitcore.io.models import copy_model
+from jitcore.io.reading import copy_model
 from jitcore.optimizer.job import Job, checked_config
 from jitcore.optimizer.run import run, why_idle
 from jitcore.optimizer.sources import as_tensors, open_source

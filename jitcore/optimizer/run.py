@@ -17,9 +17,10 @@ from jitcore.findings.run import Inapplicable, RunNote
 from jitcore.findings.verification import Remedy, Skipped
 from jitcore.graph.engine import RuleFault
 from jitcore.io.atomic import check_writable
-from jitcore.io.models import StagedModel, copy_model, stage_model, to_proto
+from jitcore.io.reading import copy_model
 from jitcore.io.sources import as_path
 from jitcore.io.tensors import save
+from jitcore.io.writing import StagedModel, stage_model, to_proto
 from jitcore.optimizer.checking import must_verify, read, verify
 from jitcore.optimizer.draft import Draft, ModelT, clean, run_pass
 from jitcore.optimizer.job import Job

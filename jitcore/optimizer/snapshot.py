@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from jitcore.compress.rounding import Stored
 from jitcore.graph.nodes import graphs_in, is_op
-from jitcore.io.models import serialized_size
+from jitcore.io.writing import serialized_size
 from jitcore.passes.spec import Model
 from jitcore.quant import QuantizedTensor
 from jitcore.support.garbage import rare_collections

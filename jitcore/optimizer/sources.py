@@ -14,9 +14,9 @@ from jitcore.errors import InvalidType
 from jitcore.graph.interface import check_nodes
 from jitcore.io import hub
 from jitcore.io.checkpoints import is_checkpoint
-from jitcore.io.models import copy_model, file_size, from_proto, read_model, serialized_size
-from jitcore.io.reading import data_locations
+from jitcore.io.reading import copy_model, data_locations, file_size, from_proto, read_model
 from jitcore.io.sources import as_path
+from jitcore.io.writing import serialized_size
 from jitcore.passes.spec import Tensors
 from jitcore.quant import QuantizedTensor
 from jitcore.support.arrays import as_array

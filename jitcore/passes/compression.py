@@ -10,7 +10,7 @@ from jitcore.errors import UnsupportedOperation
 from jitcore.findings.run import RunNote
 from jitcore.graph.editor import Editor
 from jitcore.graph.inlining import inline_functions
-from jitcore.io.models import copy_model
+from jitcore.io.reading import copy_model
 from jitcore.memory import default_pool
 from jitcore.passes import rules
 from jitcore.passes.cleaning import DEAD_CODE, FOLDING, FUSION, apply_rules, eliminate_dead_code

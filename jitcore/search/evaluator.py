@@ -14,7 +14,7 @@ from jitcore.compress.recording import loaded
 from jitcore.compress.scheme import Scheme
 from jitcore.config import Config
 from jitcore.graph.editor import Editor
-from jitcore.io.models import serialized_size
+from jitcore.io.writing import serialized_size
 from jitcore.runtime import RunError, Session, TimedOut
 from jitcore.samples import Feed, Samples
 from jitcore.search.choices import Choices, Trial

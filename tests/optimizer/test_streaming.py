@@ -19,7 +19,8 @@ from jitcore import Config, runtime
 from jitcore.errors import WriteError
 from jitcore.graph import footprint
 from jitcore.io import atomic, spill
-from jitcore.io.models import from_proto, read_model, to_proto
+from jitcore.io.reading import from_proto, read_model
+from jitcore.io.writing import to_proto
 from jitcore.memory import limits
 from tests.io.builders import info, linear, model_of, names_in, run, save, weight
 
