@@ -4,7 +4,7 @@ from typing import Any
 
 import typer
 from rich.markup import escape
-from typer.core import TyperArgument, TyperCommand, TyperGroup
+from typer.core import TyperCommand, TyperGroup
 
 MODEL_HELP = "An ONNX file, a safetensors file or folder, or hf://OWNER/NAME[/FILE]."
 
@@ -15,11 +15,9 @@ class _PlainHelp:
     def get_params(self, ctx: Any) -> Any:
         parameters: list[Any] = super().get_params(ctx)  # type: ignore[misc]
         for parameter in parameters:
-            if isinstance(parameter, TyperArgument):
-                vars(parameter).update(
-                    display_type_rich=lambda ctx: None,
-                    get_usage_pieces=lambda ctx, name=parameter.metavar: [name],
-                )
+            if parameter.param_type_name == "argument":
+                parameter.display_type_rich = lambda ctx: None
+                parameter.get_usage_pieces = lambda ctx, name=parameter.metavar: [name]
             elif parameter.is_flag:
                 parameter.metavar = ""
         return parameters

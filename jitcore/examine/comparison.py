@@ -1,4 +1,4 @@
-"""Error, size and latency of any two models. What cannot be measured is said, not raised."""
+"""Error, size and latency of any two models. What cannot be measured is reported, not raised."""
 
 from pathlib import Path
 

@@ -70,13 +70,9 @@ class Remedy(Code):
     CHECK_SAMPLES = "check that the samples suit the model, and that it runs in onnxruntime"
 
     COMPARE_ON_TASK = "compare the two on your task"
-    COMPARE_DEPLOYED = "compare the two models in the runtime that you deploy to"
-    NEWER_RUNTIME = (
-        "upgrade onnxruntime, or compare the two models in the runtime that you deploy to"
-    )
-    OTHER_RUNTIME = (
-        "compare the two models in the runtime that you deploy to, or try another onnxruntime"
-    )
+    COMPARE_DEPLOYED = "run both models in the runtime that you deploy to"
+    NEWER_RUNTIME = "upgrade onnxruntime, or run both models in the runtime that you deploy to"
+    OTHER_RUNTIME = "run both models in the runtime that you deploy to, or try another onnxruntime"
 
 
 class Observed(Code):

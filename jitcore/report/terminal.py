@@ -36,7 +36,7 @@ def one_screen(
         rest = ("Note", f"And {len(notes) - shown:,} more, which --report and --json include.")
         lines = [*essentials, *notes[:shown], rest]
     table = _pass_table(report)
-    # An empty label is two columns wide, and a row of the table has none.
+    # `height` adds two columns for the empty label, so each row gives up two.
     table_rows = 1 + height([("", row[2:]) for row in table])
     return lines, table if height(lines) + table_rows <= _SCREEN_ROWS else []
 

@@ -1,4 +1,4 @@
-"""`verify`: run the original on given or generated inputs, then hold the result to its outputs."""
+"""`verify`: run the original on given or generated inputs, then compare the result with it."""
 
 from collections import deque
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Running the result on the original's cases, and what their errors add up to."""
+"""Running the result on the original's cases, and adding the errors up to a `Verification`."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence

@@ -37,7 +37,7 @@ class _Accepted:
 
     @property
     def finite_share(self) -> float:
-        """NaN equals NaN whatever a model did, so a feed is worth as much as this is high."""
+        """Higher is better: an output of NaN would match even a wrong result's NaN."""
         shares = [output.finite_share for output in self.case.expected.values()]
         return sum(shares) / len(shares) if shares else 1
 

@@ -53,7 +53,7 @@ class LosslessCheck:
         ]
 
     def _allow_for_sensitivity(self, doubtful: list[tuple[Case, str]], answers: Answers) -> None:
-        """Some models amplify rounding. Hold the result to what it does to the original itself."""
+        """Some models amplify rounding. Allow as much as it changes the original's own outputs."""
         self.notes += [Observed.SENSITIVE(output=name) for _, name in doubtful]
         optimized = self._pair.run_optimized_original(_cases_of(doubtful))
         variants: _Variants = {key: [] for key in doubtful}
