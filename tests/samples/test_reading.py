@@ -4,7 +4,7 @@ import pytest
 from onnx import numpy_helper
 
 from jitcore.errors import InvalidValue
-from tests.samples.test_given import joined, read
+from tests.samples.test_batches import joined, read
 from tests.verify.models import rand
 
 TWO = "float[batch,3] x, float[batch,3] z"
