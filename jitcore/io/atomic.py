@@ -41,14 +41,6 @@ def reporting(path: Path) -> Iterator[None]:
         ) from error
 
 
-def check_replaceable(path: Path) -> None:
-    if "\0" in str(path):
-        raise WriteError(f"Cannot write {str(path)!r}: a path cannot hold a NUL character.")
-    if path.exists() and not path.is_file():
-        kind = "a folder" if path.is_dir() else "a pipe or device"
-        raise WriteError(f"Cannot write '{path}': it is {kind}. Give the path of a file.")
-
-
 def check_writable(path: Path, *, through_link: bool = True) -> None:
     """Raise WriteError before the work, by creating a staging folder: permissions can mislead."""
     with staging_folder(target_of(path, through_link=through_link)):
@@ -56,16 +48,19 @@ def check_writable(path: Path, *, through_link: bool = True) -> None:
 
 
 def target_of(path: Path, *, through_link: bool = True) -> Path:
+    """Return the file that writing to `path` replaces. Raises WriteError if it is no file.
+
+    That is a link's target, unless the target is a blob of a model cache, which others share.
+    """
+    if "\0" in str(path):
+        raise WriteError(f"Cannot write {str(path)!r}: a path cannot hold a NUL character.")
     with reporting(path):
-        check_replaceable(path)
-        return follow_link(path) if through_link else path
-
-
-def follow_link(path: Path) -> Path:
-    """Return the file to replace: a link's target, unless that is a blob of a model cache."""
-    target = Path(os.path.realpath(path))
-    in_cache = any(target.is_relative_to(blobs) for blobs in hub_blob_folders(path))
-    return path.absolute() if in_cache else target
+        if path.exists() and not path.is_file():
+            kind = "a folder" if path.is_dir() else "a pipe or device"
+            raise WriteError(f"Cannot write '{path}': it is {kind}. Give the path of a file.")
+        target = Path(os.path.realpath(path))
+        in_cache = any(target.is_relative_to(blobs) for blobs in hub_blob_folders(path))
+        return target if through_link and not in_cache else path.absolute()
 
 
 def nearest_folder(destination: Path) -> Path | None:
@@ -105,7 +100,7 @@ def write_all(file: IO[bytes], data: bytes | memoryview) -> None:
 
 
 def publish(staged: Path, destination: Path) -> None:
-    """Rename a finished file into place, durably. A file that it replaces keeps its permissions."""
+    """Rename a finished file into place, durably, with the permissions of the one it replaces."""
     with staged.open("r+b") as file:
         os.fsync(file.fileno())
     with suppress(OSError):  # no earlier file, or a file system without permissions

@@ -13,17 +13,16 @@ from concurrent.futures import Future
 from typing import Any, Self
 
 import numpy as np
-import numpy.typing as npt
 import onnx
 import onnx_ir as ir
 
 from jitcore.errors import InvalidModel
+from jitcore.formats import Array
 from jitcore.io import sniff, wire
 from jitcore.io.background import MIN_BYTES, in_background
 from jitcore.io.fields import data_type, read_labels, text
 from jitcore.io.sources import Bytes, DataFolder, SourceFile
 
-Array = npt.NDArray[Any]
 RangeReader = Callable[[int, int], Bytes]
 """Returns the bytes at an offset, given their number."""
 
@@ -116,9 +115,11 @@ class FileTensor(_OnDemandTensor):
 class _SharedTensor(_OnDemandTensor):
     """The data of a TensorProto or of the caller's tensor, which is only ever read."""
 
-    def __init__(self, dtype: ir.DataType, dims: tuple[int, ...], source: Any) -> None:
+    def __init__(
+        self, dtype: ir.DataType, dims: tuple[int, ...], source: ir.TensorProtocol
+    ) -> None:
         super().__init__(dtype, dims)
-        self.source: ir.TensorProtocol = source
+        self.source = source
         self.compact: onnx.TensorProto | None = None
         """A proto whose own encoding is written back: varints can take less room than raw data."""
 

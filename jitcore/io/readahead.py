@@ -1,1 +1,0 @@
-from jitcore.io.weights import ReadAhead as ReadAhead

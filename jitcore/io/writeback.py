@@ -1,1 +1,0 @@
-from jitcore.io.background import Writeback as Writeback
