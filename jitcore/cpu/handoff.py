@@ -13,7 +13,16 @@ from numpy import int64
 
 from jitcore.cpu.arguments import Address, Atomic, Function, Record
 from jitcore.cpu.helpers import helper
-from jitcore.cpu.intrinsics import array_at, divide, exchange, invoke, observe, publish, record_at
+from jitcore.cpu.intrinsics import (
+    array_at,
+    divide,
+    exchange,
+    invoke,
+    new_record,
+    observe,
+    publish,
+    record_at,
+)
 from jitcore.cpu.native import NativeFunction
 
 # A mailbox's state is one of these, or the address of a range on offer, or that address + TAKEN.
@@ -36,10 +45,10 @@ class SharedRange(Record):
 
     next: Atomic
     joined: Atomic  # the number of workers so far; the caller is thread 0
-    result: Atomic
+    result: Atomic  # of a piece, if that was not 0
     stop: int
     step: int
-    least: int
+    least: int  # in a piece, but for the last
     entry: int  # the kernel's `frame_entry`
     frames: int  # the address of the first
     frame_bytes: int
@@ -101,9 +110,23 @@ def _run_piece(shared: SharedRange, thread: int) -> bool:
 
 
 @NativeFunction
-def lead(shared: SharedRange, mailboxes: tuple[Mailbox, ...]) -> None:
-    """Work through a range with the idle workers, and return once none holds it any more."""
-    wanted, working = shared.threads - 1, True
+def lead(
+    start: int,
+    stop: int,
+    step: int,
+    least: int,
+    entry: int,
+    frames: int,
+    frame_bytes: int,
+    threads: int,
+    mailboxes: tuple[Mailbox, ...],
+) -> int:
+    """Work through a SharedRange with idle workers. Return its result once none holds it."""
+    shared = new_record(SharedRange)
+    shared.next, shared.stop, shared.step, shared.least = start, stop, step, least
+    shared.entry, shared.frames, shared.frame_bytes = entry, frames, frame_bytes
+    shared.threads, shared.joined, shared.result = threads, 0, 0
+    wanted, working = threads - 1, True
     while working:  # workers that other callers hold may come free between pieces
         for index in range(len(mailboxes)):
             if wanted and _offer(mailboxes[index], shared.address):
@@ -114,6 +137,7 @@ def lead(shared: SharedRange, mailboxes: tuple[Mailbox, ...]) -> None:
         exchange(mailbox.state, shared.address, WATCHING)  # withdraws an offer that was not taken
         while observe(mailbox.state) == shared.address + TAKEN:
             invoke(mailbox.yield_cpu)
+    return int(observe(shared.result))
 
 
 @NativeFunction

@@ -54,8 +54,8 @@ class CpuKernel(NativeFunction):
         least = count * ELEMENTS_PER_THREAD // (_PIECES_PER_THREAD * work) + 1
         per_round = (count * ELEMENTS_PER_ROUND // (work * step) + 1) * step * len(frames)
         for start in range(0, count, per_round):
-            span = range(start, min(start + per_round, count), step)
-            if result := run_pieces(code, frames, span, least):
+            stop = min(start + per_round, count)
+            if result := run_pieces(code, frames, start, stop, step, least):
                 return self.checked(result)
         return 0
 

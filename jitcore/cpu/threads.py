@@ -19,7 +19,7 @@ from functools import partial
 from queue import SimpleQueue
 
 from jitcore.cpu import handoff
-from jitcore.cpu.handoff import Mailbox, SharedRange
+from jitcore.cpu.handoff import Mailbox
 from jitcore.cpu.native import MachineCode
 from jitcore.errors import InvalidType, InvalidValue
 from jitcore.support import cgroups
@@ -122,26 +122,16 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_workers)
 
 
-def run_pieces(code: MachineCode, frames: list[bytes], span: range, least: int) -> int:
-    """Run a kernel on pieces of `span`, on a thread for each frame. See `CpuKernel.split`.
-
-    Pieces start on steps of `span`, and all but the last hold at least `least`.
-    """
-    if len(frames) == 1:
-        return code.call(_BOUNDS.pack(span.start, span.stop) + frames[0][_BOUNDS.size :])
+def run_pieces(
+    code: MachineCode, frames: list[bytes], start: int, stop: int, step: int, least: int
+) -> int:
+    """Run a kernel on pieces of a range, on a thread for each frame. See `CpuKernel.split`."""
+    if (threads := len(frames)) == 1:
+        return code.call(_BOUNDS.pack(start, stop) + frames[0][_BOUNDS.size :])
     words = array("q", b"".join(frames))
-    shared = SharedRange(
-        next=span.start,
-        stop=span.stop,
-        step=span.step,
-        least=least,
-        entry=code.frame_entry,
-        frames=words.buffer_info()[0],
-        frame_bytes=len(frames[0]),
-        threads=len(frames),
-    )
-    handoff.lead(shared, _pool.mailboxes(len(frames) - 1))
-    return shared.result
+    calls = code.frame_entry, words.buffer_info()[0], len(frames[0]), threads
+    mailboxes = _pool.mailboxes(threads - 1)  # named, so that it outlives the frame
+    return handoff.lead.load().call(handoff.lead.frame(start, stop, step, least, *calls, mailboxes))
 
 
 class _Tasks:

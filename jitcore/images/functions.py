@@ -61,29 +61,25 @@ def to_float(
     if out is not None:
         target = read_out(out)
         form = target.shape, target.strides, target.dtype
-    source, options = (first.shape, first.strides, count), (numbers, layout, out_layout, swap_rb)
+    request = first.shape, first.strides, count, form, numbers, layout, out_layout, swap_rb, dtype
     try:
-        converter = _prepare(*source, form, *options, dtype)  # type: ignore[arg-type]
+        converter = _prepare(*request)  # type: ignore[arg-type]
     except JitcoreError:
         raise
     except TypeError:  # an option cannot be hashed, so the checks will name it
-        converter = _prepare.__wrapped__(*source, form, *options, dtype)
+        converter = _prepare.__wrapped__(*request)
 
+    plan = converter.plan
     if target is None:
-        return _into_new(converter, frames)
+        return converter(frames, allocate(plan.shape, plan.dtype))
     for frame in frames:
         if np.may_share_memory(frame, target):
-            target[...] = _into_new(_prepare(*source, None, *options, target.dtype), frames)
+            result = allocate(plan.shape, plan.dtype)
+            target[...] = Converter(plan, plan.dense_strides)(frames, result)
             break
     else:
         converter(frames, target)
     return out
-
-
-def _into_new(converter: Converter, frames: list[Array]) -> Array:
-    result = allocate(converter.plan.shape, converter.plan.dtype)
-    converter(frames, result)
-    return result
 
 
 @lru_cache(maxsize=256, typed=True)

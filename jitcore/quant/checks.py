@@ -135,9 +135,9 @@ def check_parameters(
 def plain_parameters(
     format: Format, scale: Any, zero_point: Any, axis: Any, block_size: Any
 ) -> Parameters | None:
-    """One positive scale and zero point that are plainly fit, or None to have them checked.
+    """A shortcut for one valid scalar scale and zero point. None if the full checks must run.
 
-    Checks on arrays take longer than quantizing a small tensor does.
+    Those take longer than quantizing a small tensor does.
     """
     if axis is not None or block_size is not None or type(scale) not in (float, np.float32):
         return None
@@ -153,7 +153,7 @@ def plain_parameters(
 
 
 def check_unresized(data: Array, format: Format, layout: Layout, parameters: Parameters) -> None:
-    """A tensor hands out its own arrays, and `ndarray.resize` changes one in place."""
+    """Raise if `ndarray.resize` has changed one of a tensor's arrays, which a kernel may overrun."""
     groups = prod(layout.scale_shape)
     for name, array, needed in (
         ("data", data, format.packed_bytes(layout.size)),

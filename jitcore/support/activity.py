@@ -1,10 +1,10 @@
-"""Slow steps deep in the library, told to a command's progress bar. Otherwise nobody hears."""
+"""Lets a slow step deep in the library, such as a compilation, show in a progress bar."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 watchers: list[Callable[[str | None], None]] = []
-"""Each is called with what has begun, and with None when that has ended."""
+"""Each is called with a step's description when it begins, and with None when it ends."""
 
 
 @contextmanager

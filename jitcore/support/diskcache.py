@@ -1,4 +1,4 @@
-"""Files that spare a compilation. Any failure here costs that compilation and nothing else.
+"""Compiled code on disk. A failure here only means that the code is compiled again.
 
 An entry is replaced atomically, and carries a checksum.
 """

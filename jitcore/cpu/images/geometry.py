@@ -41,7 +41,7 @@ class Geometry:
             channels = min(channels, MAX_GROUP) if self.packed else 1
         most = pixels = max(1, TILE_BYTES // channels)
         if abs(self.columns.source) <= _MAX_SHUFFLED:
-            # Writing pauses while a tile is gathered, and memory's queues bridge only short pauses.
+            # Nothing is written while a tile is gathered. Small tiles keep the memory bus busy.
             pixels = min(most, max(_TILE_PIXELS, 3 * _TILE_PIXELS // channels))
         if self.columns.size <= (most if self.rows.size > 1 else pixels):
             return channels, max(1, pixels // self.columns.size), self.columns.size
@@ -110,7 +110,7 @@ def geometry_of(
     if interleaved and len(offsets) > MAX_TILE_BYTES:
         if columns.size > 1:
             return None
-        interleaved = False  # a lone pixel is as well a plane for each channel
+        interleaved = False  # a single pixel can be seen as planes of one element each
     rows = rest.pop() if rest else _UNIT
     return Geometry(tuple(reversed(rest)), rows, columns, offsets, channels.target, interleaved)
 

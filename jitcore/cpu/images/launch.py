@@ -84,11 +84,12 @@ class Converter:
         )
         self._tiles = geometry.tiles * (plan.frames or 1)
 
-    def __call__(self, frames: Sequence[Array], target: Array) -> None:
-        """Fill `target` from the plan's frames, or from its one array."""
+    def __call__(self, frames: Sequence[Array], target: Array) -> Array:
+        """Fill `target` from the plan's frames, or from its one array, and return it."""
         if not self._size:
-            return
+            return target
         written = self._staging() if self._staged else target
         convert_tiles.split(self._tiles, self._walk, (written, *frames), work=self._size)
         if self._staged:
             target[...] = written
+        return target

@@ -11,7 +11,7 @@ from jitcore.cpu.simd import LANES
 
 
 class FixedBlocks(NamedTuple):
-    """A faster way where rows are whole blocks of this size, a power of two from 16 to 64."""
+    """A faster loop, for rows that are whole blocks of this size, a power of two from 16 to 64."""
 
     loop: Loop
     block: int
@@ -34,7 +34,7 @@ def _walk_fixed(fixed: FixedBlocks, otherwise: KernelSource) -> KernelSource:
     size, walk_rest = block * blocks, helper(otherwise)
 
     def walk_fixed(start: int, stop: int, job: SweepJob) -> None:
-        if job.block == block and job.length & (block - 1) == 0:  # then ranges cut no block
+        if job.block == block and job.length & (block - 1) == 0:  # so ranges hold whole blocks
             group = divide(start, block)[0]
             while start + size <= stop:
                 loop(job, start, start + size, group)
