@@ -73,7 +73,8 @@ def address_of(memory: Array | int | None) -> int:
 
 
 def _function_address(function: Any) -> int:
-    return ctypes.cast(getattr(function, "address", function), ctypes.c_void_p).value or 0
+    is_kernel = hasattr(type(function), "address")  # on the instance it would hide compile errors
+    return ctypes.cast(function.address if is_kernel else function, ctypes.c_void_p).value or 0
 
 
 _CONVERTERS: dict[Any, Callable[[Any], int | float]] = {

@@ -2,7 +2,8 @@
 
 import inspect
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
@@ -31,6 +32,16 @@ _OPTIONS = {
 }
 
 
+@contextmanager
+def _jit_enabled() -> Iterator[None]:
+    """NUMBA_DISABLE_JIT is set to debug a user's own code. Kernels cannot run uncompiled."""
+    disabled, numba.config.DISABLE_JIT = numba.config.DISABLE_JIT, 0
+    try:
+        yield
+    finally:
+        numba.config.DISABLE_JIT = disabled
+
+
 def compile_function(
     function: Callable[..., Any], hints: Sequence[Any], entries: tuple[str, str], failure: int
 ) -> tuple[Any, bytes | None]:
@@ -43,7 +54,7 @@ def compile_function(
     flags = cpu_target.options.parse_as_flags(Flags(), _OPTIONS)
     flags.no_compile = True  # leaves the library open for the entries
     contexts = cpu_target.typing_context, cpu_target.target_context
-    with global_compiler_lock:
+    with global_compiler_lock, _jit_enabled():
         result = compile_extra(*contexts, function, tuple(map(numba_type, hints)), None, flags, {})
         module, library = result.target_context.create_module("entries"), result.library
         _add_frame_entry(module, entries[1], _add_c_entry(module, entries[0], result, failure))
@@ -86,12 +97,7 @@ def _add_frame_entry(module: Any, name: str, c_entry: Any) -> None:
 
 
 def helper_type(function: Callable[..., Any]) -> Any:
-    # NUMBA_DISABLE_JIT is set to debug a user's own code. Kernels cannot run uncompiled.
-    disabled, numba.config.DISABLE_JIT = numba.config.DISABLE_JIT, 0
-    try:
-        dispatcher = numba.jit(**_OPTIONS)(function)
-    finally:
-        numba.config.DISABLE_JIT = disabled
+    dispatcher = numba.jit(**_OPTIONS)(function)
     kind = types.Dispatcher(dispatcher)
     kind.kept = dispatcher  # Numba's own reference is weak
     return kind

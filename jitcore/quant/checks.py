@@ -153,7 +153,7 @@ def plain_parameters(
 
 
 def check_unresized(data: Array, format: Format, layout: Layout, parameters: Parameters) -> None:
-    """Raise if `ndarray.resize` has changed one of a tensor's arrays, which a kernel may overrun."""
+    """Raise if `ndarray.resize` has changed one of a tensor's arrays, as kernels trust sizes."""
     groups = prod(layout.scale_shape)
     for name, array, needed in (
         ("data", data, format.packed_bytes(layout.size)),
