@@ -176,7 +176,3 @@ def run_tasks(task: Callable[[int], None], count: int) -> None:
                 pass
     if tasks.error is not None:
         raise tasks.error
-
-
-def run_parallel(work: Callable[[int, int], None], pieces: int, threads: int) -> None:
-    run_tasks(partial(work, 0), pieces)
