@@ -11,6 +11,7 @@ from jitcore.cpu.kernels import STREAMING_BYTES
 from jitcore.formats import Array
 
 _LINE = 64  # bytes in a cache line, which no two threads should write to
+_UNROLLED = 8  # LLVM does not unroll a strided copy by itself
 
 
 def zero_bytes(memory: Array) -> None:
@@ -86,8 +87,12 @@ def _copy_rows(part: _Part, first: int, most: int, target: int) -> int:
         if column_stride == 1:
             copy_bytes(target + done, source + column, count)
         else:
-            read, written = array_at(source, uint8), array_at(target + done, uint8)
-            for i in range(count):
-                written[i] = read[(column + i) * column_stride]
+            read = array_at(source + column * column_stride, uint8)
+            written, whole = array_at(target + done, uint8), count & -_UNROLLED
+            for i in range(0, whole, _UNROLLED):
+                for j in range(i, i + _UNROLLED):
+                    written[j] = read[j * column_stride]
+            for i in range(whole, count):
+                written[i] = read[i * column_stride]
         done, source, row, column = done + count, source + row_stride, row + 1, 0
     return done
