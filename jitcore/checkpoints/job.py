@@ -23,6 +23,7 @@ from jitcore.io import checkpoint_files as files
 from jitcore.io.checkpoints import Checkpoint, is_folder, open_checkpoint
 from jitcore.io.folders import OutputFolder, output_folder
 from jitcore.io.sources import SourceFile, StrPath, as_path
+from jitcore.support.text import listed
 
 _COPY_BYTES = 4 << 20
 
@@ -71,7 +72,7 @@ def compress_checkpoint(
     if resumed:
         notes.append(CheckpointNote.RESUMED(resumed=resumed, shards=len(results)))
     if checkpoint.left_behind:
-        notes.append(CheckpointNote.NOT_COPIED(names=_some(checkpoint.left_behind)))
+        notes.append(CheckpointNote.NOT_COPIED(names=listed(checkpoint.left_behind, 8)))
     before = sum(shard.size for shard in checkpoint.shards)
     return CompressedCheckpoint(target, before, sum(r.size for r in results), tensors, notes)
 
@@ -189,7 +190,3 @@ def _remove(leftovers: set[Path]) -> None:
             shutil.rmtree(path, ignore_errors=True)
         else:
             path.unlink(missing_ok=True)
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")

@@ -12,14 +12,7 @@ import onnx_ir as ir
 from jitcore.compress.planning import WeightPlan
 from jitcore.compress.recording import record
 from jitcore.graph.editor import Editor
-from jitcore.graph.nodes import (
-    Array,
-    constant,
-    is_op,
-    only_reader,
-    operand,
-    optional,
-)
+from jitcore.graph.nodes import Array, constant, is_op, only_reader, operand, optional
 from jitcore.samples import Feed
 
 FLOAT = ir.DataType.FLOAT
@@ -40,20 +33,24 @@ class Grid:
     zero_point: np.uint8
 
 
+def quantized_input(node: ir.Node, grid: Grid | None, g: Editor) -> Sequence[ir.Value]:
+    """Build the codes, scale and zero point of a layer's input: without a grid, dynamic ones."""
+    x = operand(node, 0)
+    if grid is None:
+        return g.node("DynamicQuantizeLinear", [x], {}, 3).outputs
+    step, zero = g.constant(grid.scale), g.constant(grid.zero_point)
+    return g.op("QuantizeLinear", x, step, zero), step, zero
+
+
 def integer_product(
     node: ir.Node, codes: ir.Value, scales: ir.Value, grid: Grid | None, g: Editor
 ) -> ir.Value:
-    """Build a MatMul or a Gemm on integers. Without a grid, the input is quantized dynamically."""
-    x, bias = operand(node, 0), optional(node, 2)
-    if grid is None:
-        levels, step, zero = g.node("DynamicQuantizeLinear", [x], {}, 3).outputs
-    else:
-        step, zero = g.constant(grid.scale), g.constant(grid.zero_point)
-        levels = g.op("QuantizeLinear", x, step, zero)
+    """Build a MatMul or a Gemm on integers."""
+    levels, step, zero = quantized_input(node, grid, g)
     sums = g.named_after(g.op("MatMulInteger", levels, codes, zero), node)
     # onnxruntime fuses exactly this form, the product of the scales included, into one kernel.
     y = g.op("Mul", g.op("Cast", sums, to=FLOAT), g.op("Mul", step, scales))
-    return y if bias is None else g.op("Add", y, bias)
+    return y if (bias := optional(node, 2)) is None else g.op("Add", y, bias)
 
 
 def with_room_for_bias(

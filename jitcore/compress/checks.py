@@ -53,7 +53,7 @@ def check_smaller(bytes_before: int, bytes_after: int) -> None:
 
 
 def check_range(low: float, high: float) -> None:
-    """Judge a tensor by its least and its greatest value."""
+    """`low` and `high` are the tensor's least and greatest values."""
     if not (math.isfinite(low) and math.isfinite(high)):
         raise Unfit(LeftAlone.NOT_FINITE())
     if low == high == 0:
@@ -64,7 +64,7 @@ def check_range(low: float, high: float) -> None:
 
 
 def check_error(error: float, dtype: np.dtype[Any], scheme: Scheme) -> None:
-    """Judge a rounded tensor by its relative error, once it is restored to `dtype`."""
+    """`error` is the rounded tensor's relative error, once it is restored to `dtype`."""
     is_cast = not scheme.row.has_scales
     if not math.isfinite(error):
         raise Unfit(LeftAlone.OVERFLOW(format=scheme.format if is_cast else dtype.name))

@@ -5,22 +5,17 @@ Axis 0 holds the output channels and axis 1 the inputs, as in PyTorch.
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from jitcore.compress.checks import (
-    check_cast,
-    check_error,
-    check_range,
-    check_smaller,
-    scheme_for,
-)
+from jitcore.compress.checks import check_cast, check_error, check_range, check_smaller, scheme_for
 from jitcore.compress.rounding import Stored, restore, round_tensor, rounding_error
 from jitcore.compress.scheme import Scheme, TensorReport, refuse_graph_overrides
 from jitcore.config import Config
 from jitcore.cpu.measuring import extremes
+from jitcore.errors import UnsupportedOperation
 from jitcore.findings.weights import LeftAlone, Unfit
 from jitcore.formats import Array, layout_of
 from jitcore.io.safetensors_file import Spec
@@ -32,18 +27,21 @@ _LEAST_RANK = {"block": 1, "channel": 2}
 
 def compress_mapping(
     tensors: dict[str, Any], config: Config, progress: Callable[[int, int], None]
-) -> Iterator[tuple[TensorReport, Stored | None]]:
-    """Replace each fit tensor by its restored floats, and yield its record and its codes."""
+) -> tuple[list[TensorReport], dict[str, Stored]]:
+    """Replace each fit tensor by its restored floats. Return every record, and what to save."""
     refuse_graph_overrides(config)
+    if not tensors:
+        raise UnsupportedOperation("The mapping is empty, so there is nothing to compress.")
+    records, encoded = [], {}
     for done, (name, values) in enumerate(tensors.items()):
         progress(done, len(tensors))
         try:
-            record, tensors[name], stored = _compress(name, values, config)
+            record, tensors[name], encoded[name] = _compress(name, values, config)
         except Unfit as unfit:
             format = values.format if isinstance(values, QuantizedTensor) else values.dtype.name
-            yield TensorReport.left_alone(name, format, values.nbytes, unfit.reason), None
-        else:
-            yield record, stored
+            record = TensorReport.left_alone(name, format, values.nbytes, unfit.reason)
+        records.append(record)
+    return records, encoded
 
 
 def _compress(name: str, values: Stored, config: Config) -> tuple[TensorReport, Array, Stored]:

@@ -1,8 +1,7 @@
 """What to make: Config, its presets and the targets."""
 
 from jitcore.config.files import read_settings
-from jitcore.config.presets import PRESETS
-from jitcore.config.settings import SWITCHES, Config, layered, named_formats, needs_samples
+from jitcore.config.settings import PRESETS, SWITCHES, Config, layered, named_formats, needs_samples
 from jitcore.config.targets import TARGETS, Target
 from jitcore.config.values import choose
 

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any, Self
 
 from jitcore.config import values, weights
-from jitcore.config.presets import PRESETS
 from jitcore.config.targets import TARGETS
 from jitcore.config.values import choose
 from jitcore.errors import InvalidType, InvalidValue
@@ -20,6 +19,21 @@ SWITCHES = (
     "weight_compression",
 )
 METRICS = ("rel_l2", "kl", "top1")
+
+_COMPRESSED = {"weight_compression": True, "preserve_precision": False}
+# Each preset, as its differences from `Config()`.
+PRESETS: dict[str, dict[str, Any]] = {
+    "cpu": {"target": "cpu", "weight_compression": True},
+    "gpu": {"target": "gpu", "level": 3},
+    "mobile": {"target": "mobile", "level": 3, **_COMPRESSED},
+    "edge": {"target": "edge", "level": 3, "layout_optimization": False, **_COMPRESSED},
+    "wasm": {
+        "target": "wasm",
+        "operator_fusion": False,
+        "layout_optimization": False,
+        "weight_compression": True,
+    },
+}
 
 # Naming one of these settings asks for compression.
 _LOSSY_REQUESTS = ("weights", "max_error", "activations", "overrides")

@@ -24,7 +24,7 @@ from jitcore.passes.cleaning import rule_names
 from jitcore.runtime import RunError, chosen_seconds, start_early
 from jitcore.samples import Samples, read_samples
 from jitcore.verify import Metric, ResultStuck, Runnable, Verification, measure_latency
-from jitcore.verify import verify as run_both
+from jitcore.verify import verify as verify_model
 
 # With this many rules at fault already, something else is wrong.
 _MAX_FAULTS = 4
@@ -48,7 +48,7 @@ class Original(Runnable):
     ) -> Verification:
         """Run `result`, from `file` if it has one, on `samples` or else on all there are."""
         with Runnable(result, file, self._job.scratch_folder) as candidate:
-            return run_both(
+            return verify_model(
                 self._job.runtime,
                 self,
                 candidate,

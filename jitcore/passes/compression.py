@@ -1,12 +1,12 @@
 """The weight compression pass: the opset that the encodings need, the weights, and tidying up."""
 
 import functools
+from collections.abc import Callable
 
 from jitcore.compress.graphs import check_formats, compress_weights, raise_opset_for
 from jitcore.compress.mappings import compress_mapping
 from jitcore.compress.recipe import Recipe
 from jitcore.config import Config
-from jitcore.errors import UnsupportedOperation
 from jitcore.findings.run import RunNote
 from jitcore.graph.editor import Editor
 from jitcore.graph.inlining import inline_functions
@@ -19,7 +19,12 @@ from jitcore.passes.spec import Changes, Context, PassSpec, Phase, Tensors, unkn
 
 
 def compress(model: Editor | Tensors, context: Context) -> Changes:
-    changes = _graph(model, context) if isinstance(model, Editor) else _mapping(model, context)
+    progress = functools.partial(context.progress, COMPRESSION.name)
+    if isinstance(model, Editor):
+        changes = _compress_graph(model, context, progress)
+    else:
+        records, encoded = compress_mapping(model, context.config, progress)
+        changes = Changes(tensors=tuple(records), encoded=encoded)
     if changes.tensors:
         default_pool().trim()  # the runtime, which comes next, cannot reuse what the pool holds
     return changes
@@ -35,13 +40,14 @@ def expose_weights(editor: Editor, config: Config) -> None:
     check_formats(editor, config)
 
 
-def _graph(editor: Editor, context: Context) -> Changes:
+def _compress_graph(
+    editor: Editor, context: Context, progress: Callable[[int, int], None]
+) -> Changes:
     config, recipe = context.config, context.recipe or Recipe(context.config)
     expose_weights(editor, config)
     changes = _raise_opset(editor, recipe.config, context)
     editor.finish()
     exact = copy_model(editor.model)
-    progress = functools.partial(context.progress, COMPRESSION.name)
     tensors = compress_weights(editor, recipe, progress)
     changes += Changes(tensors=tuple(tensors), exact=exact)
     if not FUSION.why_off(config):  # a Transpose that decodes a weight may move only axes of 1
@@ -65,14 +71,3 @@ def _raise_opset(editor: Editor, settings: Config, context: Context) -> Changes:
     if not DEAD_CODE.why_off(config):
         changes += eliminate_dead_code(editor, context)
     return changes
-
-
-def _mapping(tensors: Tensors, context: Context) -> Changes:
-    if not tensors:
-        raise UnsupportedOperation("The mapping is empty, so there is nothing to compress.")
-    progress = functools.partial(context.progress, COMPRESSION.name)
-    results = list(compress_mapping(tensors, context.config, progress))
-    return Changes(
-        tensors=tuple(record for record, _ in results),
-        encoded={record.name: stored for record, stored in results if stored is not None},
-    )

@@ -78,7 +78,7 @@ class Phase(Enum):
     REWRITE = auto()
     """In turns with the others of this phase, until none of them changes anything."""
     ONCE = auto()
-    """After the rewrites, which run again if it changed something. It needs no Editor."""
+    """After the rewrites, which run again if it changed something. It edits directly."""
     ENCODE = auto()
     """Last, after calibration and the search."""
 

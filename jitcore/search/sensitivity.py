@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Mapping
 import numpy as np
 import onnx_ir as ir
 
-from jitcore.compress.activations import Grid
+from jitcore.compress.activations import Grid, quantized_input
 from jitcore.compress.planning import WeightPlan
 from jitcore.compress.recipe import Recipe
 from jitcore.compress.recording import loaded
@@ -89,11 +89,7 @@ def _add_rounding_switch(g: Editor, layers: Collection[ir.Node], grids: Mapping[
     for index, layer in enumerate(layers):
         g.move_to(layer)
         x = operand(layer, 0)
-        if grid := grids.get(x.name or ""):
-            step, zero = g.constant(grid.scale), g.constant(grid.zero_point)
-            levels = g.op("QuantizeLinear", x, step, zero)
-        else:
-            levels, step, zero = g.node("DynamicQuantizeLinear", [x], {}, 3).outputs
+        levels, step, zero = quantized_input(layer, grids.get(x.name or ""), g)
         # No DequantizeLinear, or the runtime would take the layer for a quantized one.
         centred = g.op(
             "Sub", *(g.op("Cast", item, to=ir.DataType.FLOAT) for item in (levels, zero))

@@ -81,13 +81,13 @@ def _calibrated(
     # A saved plan is a set of overrides. Its replay must calibrate the same weights as the search
     # did, or the statistics differ.
     unplanned = replace(config, overrides={})
-    watched = list((fit_plans(editor, unplanned) if config.overrides else plans).values())
+    recorded = list((fit_plans(editor, unplanned) if config.overrides else plans).values())
     statistics = {}
     is_coarse = any(plan.scheme.bits <= 8 for plan in plans.values())  # 16 bits leave no error
     if parts and reference.measurable and is_coarse:
         with reporting(folder.parent):
-            statistics = gather_moments(editor, watched, seen.batches, folder, context.progress)
-    grids = find_grids(editor, [*watched, *plans.values()], seen.batches)
+            statistics = gather_moments(editor, recorded, seen.batches, folder, context.progress)
+    grids = find_grids(editor, [*recorded, *plans.values()], seen.batches)
     return replace(
         start,
         recipe=Recipe(config, statistics, grids, cache={}),
