@@ -19,8 +19,8 @@ from numba.core.typing.templates import AbstractTemplate
 from numba.np.numpy_support import as_dtype
 
 from jitcore.cpu.intrinsics import default_float_mode, emit_store_fence
-from jitcore.cpu.lowering import RecordReference, from_word, load_word, numba_type
-from jitcore.cpu.simd import I64, Value
+from jitcore.cpu.lowering import WORD, RecordReference, from_word, load_word, numba_type
+from jitcore.cpu.simd import Value
 
 _OPTIONS = {
     "nopython": True,
@@ -72,7 +72,7 @@ def compile_function(
 
 def _add_c_entry(module: Any, name: str, result: Any, failure: int) -> Any:
     context, returns, kinds = result.target_context, result.fndesc.restype, result.fndesc.argtypes
-    entry = ir.Function(module, ir.FunctionType(I64, [I64] * len(kinds)), name)
+    entry = ir.Function(module, ir.FunctionType(WORD, [WORD] * len(kinds)), name)
     builder = ir.IRBuilder(entry.append_basic_block())
     body_type = context.call_conv.get_function_type(returns, kinds)
     body = ir.Function(module, body_type, result.fndesc.llvm_func_name)
@@ -81,13 +81,13 @@ def _add_c_entry(module: Any, name: str, result: Any, failure: int) -> Any:
     status, value = context.call_conv.call_function(
         builder, body, returns, kinds, values, attrs=("noinline",)
     )
-    value = I64(0) if returns == types.none else context.cast(builder, value, returns, types.int64)
-    builder.ret(builder.select(status.is_error, I64(failure), value))
+    value = WORD(0) if returns == types.none else context.cast(builder, value, returns, types.int64)
+    builder.ret(builder.select(status.is_error, WORD(failure), value))
     return entry
 
 
 def _add_frame_entry(module: Any, name: str, c_entry: Any) -> None:
-    entry = ir.Function(module, ir.FunctionType(I64, [I64]), name)
+    entry = ir.Function(module, ir.FunctionType(WORD, [WORD]), name)
     builder = ir.IRBuilder(entry.append_basic_block())
     words = [load_word(builder, entry.args[0], 8 * index) for index in range(len(c_entry.args))]
     with default_float_mode(builder):
@@ -153,7 +153,7 @@ def _operand(context: Any, builder: Any, kind: Any, value: Any) -> Any:
     if isinstance(kind, types.Array):
         value = context.make_array(kind)(context, builder, value).data
     is_pointer = isinstance(value.type, ir.PointerType)
-    return Value(builder, builder.ptrtoint(value, I64) if is_pointer else value)
+    return Value(builder, builder.ptrtoint(value, WORD) if is_pointer else value)
 
 
 def target() -> tuple[str, set[str]]:

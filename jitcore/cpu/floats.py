@@ -1,7 +1,7 @@
 """How each float type is stored, and its conversions to and from float32, ties to even."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jitcore.cpu.helpers import target_has
 from jitcore.cpu.simd import F16, F32, F64, I16, I32, Value
@@ -12,7 +12,7 @@ _REBIAS = (127 - 15) << 23  # the difference of the exponent biases of float32 a
 
 
 class FloatType(NamedTuple):
-    storage: Any
+    storage: str
     widen: Callable[[Value], Value]
     narrow: Callable[[Value], Value]
 

@@ -6,11 +6,10 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
 
 from jitcore.cpu.arguments import Elements
 from jitcore.cpu.helpers import emitter
-from jitcore.cpu.simd import I1, I8, I32, I64, Pointer, Value, call, on_stack
+from jitcore.cpu.simd import I1, I8, I32, I64, Pointer, Value, call, llvm_type, on_stack
 
 # Floats this large are one apart: adding it rounds to even on any CPU, and leaves the integer in
 # the low bits. Subtracting it again gives the integer as a float.
@@ -57,7 +56,7 @@ def divide(builder: Any, dividend: Value, divisor: Value) -> tuple[Value, Value]
 @emitter(int)
 def bit_length(builder: Any, value: Value) -> Value:
     """`int.bit_length` of a number that is not negative."""
-    return value.like(64) - value.wrap(builder.ctlz(value.ir, I1(0)))
+    return value.like(64) - value.wrap(builder.ctlz(value.ir, llvm_type(I1)(0)))
 
 
 @emitter(int)
@@ -67,46 +66,40 @@ def invoke(builder: Any, function: Value, *arguments: Any) -> Value:
     A kernel that is called so is compiled once and on its own, where a helper would be inlined.
     """
     words = [getattr(argument, "address", argument).to(I64).ir for argument in arguments]
-    signature = ir.FunctionType(I64, [I64] * len(words))
-    return Value(
-        builder, builder.call(builder.inttoptr(function.ir, signature.as_pointer()), words)
-    )
+    return function.wrap(call(builder, function, llvm_type(I64), *words))
 
 
 @emitter()
 def copy_bytes(builder: Any, target: Value, source: Value, count: Value) -> None:
     """`memcpy`."""
-    pointers = (builder.inttoptr(address.ir, I8.as_pointer()) for address in (target, source))
-    call(builder, "llvm.memcpy.p0.p0.i64", ir.VoidType(), *pointers, count.ir, I1(0))
+    pointers = (Pointer(address, I8).ir for address in (target, source))
+    call(builder, "llvm.memcpy.p0.p0.i64", None, *pointers, count.ir, llvm_type(I1)(0))
 
 
 @emitter()
 def stream_zero_line(builder: Any, line: Value) -> None:
     """Zero 64 aligned bytes without bringing them into the cache."""
-    Pointer(line, I64, line.like(0)).store(line.constant(I64, 0, 8), streaming=True)
-
-
-def _word(address: Value) -> Any:
-    return address.builder.inttoptr(address.ir, I64.as_pointer())
+    Pointer(line, I64).store(line.constant(I64, 0, 8), streaming=True)
 
 
 @emitter(int)
 def exchange(builder: Any, address: Value, expected: Value, desired: Value) -> Value:
     """Atomically replace a word if it is `expected`, and return what it was."""
-    outcome = builder.cmpxchg(_word(address), expected.ir, desired.ir, "acq_rel", "acquire")
+    word = Pointer(address, I64).ir
+    outcome = builder.cmpxchg(word, expected.ir, desired.ir, "acq_rel", "acquire")
     return Value(builder, builder.extract_value(outcome, 0))
 
 
 @emitter()
 def publish(builder: Any, address: Value, value: Value) -> None:
     """Store a word, after every earlier store of this thread."""
-    builder.store_atomic(value.ir, _word(address), "release", 8)
+    builder.store_atomic(value.ir, Pointer(address, I64).ir, "release", 8)
 
 
 @emitter(int)
 def observe(builder: Any, address: Value) -> Value:
     """Load a word, and see every store made before it was published."""
-    return Value(builder, builder.load_atomic(_word(address), "acquire", 8))
+    return Value(builder, builder.load_atomic(Pointer(address, I64).ir, "acquire", 8))
 
 
 def _is_x86(builder: Any) -> bool:
@@ -116,7 +109,7 @@ def _is_x86(builder: Any) -> bool:
 def emit_store_fence(builder: Any) -> None:
     """Make streaming stores visible to other threads. Each call from Python ends with this."""
     if _is_x86(builder):
-        call(builder, "llvm.x86.sse.sfence", ir.VoidType())
+        call(builder, "llvm.x86.sse.sfence", None)
     else:
         builder.fence("seq_cst")
 
@@ -133,12 +126,12 @@ def default_float_mode(builder: Any) -> Iterator[None]:
     if not _is_x86(builder):
         yield
         return
-    callers, default = builder.alloca(I32), builder.alloca(I32)
-    builder.store(I32(_DEFAULT_FLOAT_MODE), default)
+    callers, default = (builder.alloca(llvm_type(I32)) for _ in range(2))
+    builder.store(llvm_type(I32)(_DEFAULT_FLOAT_MODE), default)
 
     def transfer(instruction: str, slot: Any) -> None:
-        pointer = builder.bitcast(slot, I8.as_pointer())
-        call(builder, f"llvm.x86.sse.{instruction}", ir.VoidType(), pointer)
+        pointer = builder.bitcast(slot, llvm_type(I8).as_pointer())
+        call(builder, f"llvm.x86.sse.{instruction}", None, pointer)
 
     transfer("stmxcsr", callers)
     transfer("ldmxcsr", default)

@@ -4,6 +4,7 @@ import operator
 from typing import Any, get_args, get_origin
 
 import numba
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.imputils import lower_builtin, lower_getattr_generic, lower_setattr_generic
@@ -11,7 +12,8 @@ from numba.core.typing.templates import AttributeTemplate, infer_getattr
 from numba.extending import models, register_model, type_callable, typeof_impl
 
 from jitcore.cpu.arguments import OBJECT_HEADER, Atomic, Elements, Matrix, RecordClass, Vector
-from jitcore.cpu.simd import I64
+
+WORD = ir.IntType(64)
 
 
 class RecordReference(types.Type):  # type: ignore[misc]
@@ -58,14 +60,14 @@ def load_word(builder: Any, address: Any, offset: int = 0) -> Any:
 
 
 def _word_pointer(builder: Any, address: Any, offset: int) -> Any:
-    return builder.gep(builder.inttoptr(address, I64.as_pointer()), [I64(offset // 8)])
+    return builder.gep(builder.inttoptr(address, WORD.as_pointer()), [WORD(offset // 8)])
 
 
 def _array(context: Any, builder: Any, kind: Any, ndarray: Any) -> Any:
     """A view of a NumPy array object, which starts with its data, rank and shape."""
     data, sizes = (load_word(builder, ndarray, OBJECT_HEADER + offset) for offset in (0, 16))
     shape = [load_word(builder, sizes, 8 * axis) for axis in range(kind.ndim)]
-    strides = [I64(kind.dtype.bitwidth // 8)]
+    strides = [WORD(kind.dtype.bitwidth // 8)]
     for size in reversed(shape[1:]):
         strides.insert(0, builder.mul(size, strides[0]))
     array = context.make_array(kind)(context, builder)
@@ -78,7 +80,7 @@ def _array(context: Any, builder: Any, kind: Any, ndarray: Any) -> Any:
 
 class _AsWord(models.PrimitiveModel):  # type: ignore[misc]
     def __init__(self, manager: Any, kind: Any) -> None:
-        super().__init__(manager, kind, I64)
+        super().__init__(manager, kind, WORD)
 
 
 class _FieldTypes(AttributeTemplate):  # type: ignore[misc]
@@ -94,7 +96,7 @@ def _get_field(context: Any, builder: Any, kind: RecordReference, address: Any, 
         return address
     hint, offset = kind.record.hints[name], kind.record.offset(name)
     if hint == Atomic:
-        return builder.add(address, I64(offset))
+        return builder.add(address, WORD(offset))
     return from_word(context, builder, numba_type(hint), load_word(builder, address, offset))
 
 

@@ -17,7 +17,7 @@ from jitcore.cpu.kernels import KernelSource
 from jitcore.cpu.quantization.job import SweepJob, TensorArrays, job_for
 from jitcore.cpu.quantization.spans import Groups, Step
 from jitcore.cpu.quantization.sweeps import decoder, prefetch, walk_codes
-from jitcore.cpu.simd import F32, F64, I64, LANES, Pointer, Value, bits_of, loop
+from jitcore.cpu.simd import F32, F64, LANES, Pointer, Value, bits_of, loop
 from jitcore.formats import FLOAT_TYPES, Array, Format, Layout
 
 _PIECE = 1 << 19
@@ -106,7 +106,7 @@ def _add_squares(totals: list[Value], loaded: list[Value]) -> list[Value]:
     return [signal + x * x, noise + difference * difference]
 
 
-def _folding(fold: _Fold, count: int, element: Any, *dtypes: str) -> KernelSource:
+def _folding(fold: _Fold, count: int, element: str, *dtypes: str) -> KernelSource:
     """The kernel that folds pieces of one or two arrays into `count` vectors of `element`."""
     totals_bytes = count * LANES * bits_of(element) // 8
 
@@ -163,14 +163,13 @@ def _sweep_pieces(
         invoke(sweep, piece * _PIECE, min((piece + 1) * _PIECE, size), job)
 
 
-def _slots(address: Value, element: Any, count: int) -> list[Pointer]:
-    starts = (address.constant(I64, LANES * slot, None) for slot in range(count))
-    return [Pointer(address, element, start) for start in starts]
+def _slots(address: Value, element: str, count: int) -> list[Pointer]:
+    return [Pointer(address, element, LANES * slot) for slot in range(count)]
 
 
-def _load(array: Value, dtype: str, at: Value, element: Any, count: Value | None = None) -> Value:
+def _load(array: Value, dtype: str, at: Value, element: str, count: Value | None = None) -> Value:
     return _widened(Pointer(array, FLOATS[dtype].storage, at).load(count), dtype, element)
 
 
-def _widened(stored: Value, dtype: str, element: Any) -> Value:
+def _widened(stored: Value, dtype: str, element: str) -> Value:
     return stored if dtype == "float64" else FLOATS[dtype].widen(stored).to(element)

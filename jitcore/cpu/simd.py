@@ -9,19 +9,27 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
-from llvmlite import ir
-
 LANES = 16
-I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
-F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
-_BITS = {"f16": 16, "f32": 32, "f64": 64}
+
+# The type of a lane, by LLVM's name for it. Naming one does not import llvmlite.
+I1, I8, I16, I32, I64 = "i1", "i8", "i16", "i32", "i64"
+F16, F32, F64 = "f16", "f32", "f64"
 
 Operand: TypeAlias = "Value | float"
 _Binary: TypeAlias = Callable[["Value", Operand], "Value"]
 
 
-def bits_of(element: Any) -> int:
-    return _BITS.get(element.intrinsic_name) or int(element.width)
+def bits_of(element: str) -> int:
+    return int(element[1:])
+
+
+def llvm_type(element: str, lanes: int | None = None) -> Any:
+    """The type of a scalar or of a vector. Calling it makes a constant."""
+    from llvmlite import ir
+
+    floats = {F16: ir.HalfType(), F32: ir.FloatType(), F64: ir.DoubleType()}
+    scalar = floats[element] if element in floats else ir.IntType(bits_of(element))
+    return ir.VectorType(scalar, lanes) if lanes else scalar
 
 
 def _arithmetic(on_integers: str, on_floats: str = "") -> _Binary:
@@ -46,8 +54,8 @@ class Value:
     def __init__(self, builder: Any, value: Any) -> None:
         self.builder, self.ir = builder, value
         self.lanes: int | None = getattr(value.type, "count", None)
-        self.element = value.type.element if self.lanes else value.type
-        self.is_float = not isinstance(self.element, ir.IntType)
+        self.element: str = (value.type.element if self.lanes else value.type).intrinsic_name
+        self.is_float = self.element.startswith("f")
 
     __add__ = _arithmetic("add", "fadd")
     __sub__ = _arithmetic("sub", "fsub")
@@ -71,9 +79,9 @@ class Value:
             return other
         return self.constant(self.element, other, self.lanes)
 
-    def constant(self, element: Any, number: float, lanes: int | None = LANES) -> "Value":
-        scalar = element(number if isinstance(element, ir.IntType) else float(number))
-        return self.wrap(ir.VectorType(element, lanes)([scalar] * lanes) if lanes else scalar)
+    def constant(self, element: str, number: float, lanes: int | None = LANES) -> "Value":
+        number = float(number) if element.startswith("f") else number
+        return self.wrap(llvm_type(element, lanes)([number] * lanes if lanes else number))
 
     def where(self, if_true: "Value", if_false: Operand) -> "Value":
         return self.wrap(self.builder.select(self.ir, if_true.ir, if_true.like(if_false).ir))
@@ -87,22 +95,21 @@ class Value:
     def unsigned_max(self, other: "Value") -> "Value":
         return self.wrap(self.builder.icmp_unsigned(">", self.ir, other.ir)).where(self, other)
 
-    def to(self, element: Any) -> "Value":
+    def to(self, element: str) -> "Value":
         """Convert each lane. Integers widen with zeros, and floats truncate to integers."""
         if element == self.element:
             return self
         wider = bits_of(element) > bits_of(self.element)
-        if isinstance(element, ir.IntType):
+        if element.startswith("i"):
             name = "fptosi" if self.is_float else "zext" if wider else "trunc"
         else:
             name = "sitofp" if not self.is_float else "fpext" if wider else "fptrunc"
-        target = ir.VectorType(element, self.lanes) if self.lanes else element
-        return self.wrap(getattr(self.builder, name)(self.ir, target))
+        return self.wrap(getattr(self.builder, name)(self.ir, llvm_type(element, self.lanes)))
 
-    def view(self, element: Any) -> "Value":
+    def view(self, element: str) -> "Value":
         """The same bits, as a vector of as many `element`s as they fill."""
         lanes = (self.lanes or 1) * bits_of(self.element) // bits_of(element)
-        return self.wrap(self.builder.bitcast(self.ir, ir.VectorType(element, lanes)))
+        return self.wrap(self.builder.bitcast(self.ir, llvm_type(element, lanes)))
 
     def splat(self, lanes: int = LANES) -> "Value":
         single = self.view(self.element)
@@ -110,17 +117,17 @@ class Value:
 
     def shuffle(self, other: "Value", indices: Sequence[int]) -> "Value":
         """Lanes picked from those of this vector followed by those of `other`."""
-        picks = ir.VectorType(I32, len(indices))(list(indices))
+        picks = llvm_type(I32, len(indices))(list(indices))
         return self.wrap(self.builder.shuffle_vector(self.ir, other.ir, picks))
 
     def reduce(self, operation: str) -> "Value":
         """Combine integer lanes by "add", "smax" or "umax"."""
         name = f"llvm.vector.reduce.{operation}.{_suffix(self.ir.type)}"
-        return self.wrap(call(self.builder, name, self.element, self.ir))
+        return self.wrap(call(self.builder, name, self.ir.type.element, self.ir))
 
     def first_lanes(self, lanes: int) -> "Value":
         """A mask that is true in as many lanes as this integer says."""
-        return self.wrap(ir.VectorType(I32, lanes)(list(range(lanes)))) < self.to(I32).splat(lanes)
+        return self.wrap(llvm_type(I32, lanes)(list(range(lanes)))) < self.to(I32).splat(lanes)
 
 
 class Variable:
@@ -144,22 +151,27 @@ def loop(start: Value, stop: Value, step: int = 1) -> Iterator[Value]:
     """Emit the block as a loop over `range(start, stop, step)`."""
     from numba.core.cgutils import for_range_slice
 
-    with for_range_slice(start.builder, start.ir, stop.ir, I64(step)) as (index, _):
+    with for_range_slice(start.builder, start.ir, stop.ir, start.like(step).ir) as (index, _):
         yield start.wrap(index)
 
 
 def on_stack(builder: Any, size: int) -> Value:
     """The address of `size` bytes in the function's frame, on a cache line."""
     with builder.goto_entry_block():
-        block = builder.alloca(I8, size)
+        block = builder.alloca(llvm_type(I8), size)
     block.align = 64
-    return Value(builder, builder.ptrtoint(block, I64))
+    return Value(builder, builder.ptrtoint(block, llvm_type(I64)))
 
 
-def call(builder: Any, name: str, returns: Any, *arguments: Any) -> Any:
-    """Call one of LLVM's intrinsic functions."""
-    signature = ir.FunctionType(returns, [argument.type for argument in arguments])
-    declared = builder.module.globals.get(name) or ir.Function(builder.module, signature, name)
+def call(builder: Any, function: str | Value, returns: Any, *arguments: Any) -> Any:
+    """Call one of LLVM's intrinsics by name, or a C function by address. `returns` may be None."""
+    from llvmlite import ir
+
+    signature = ir.FunctionType(returns or ir.VoidType(), [value.type for value in arguments])
+    if isinstance(function, Value):
+        return builder.call(builder.inttoptr(function.ir, signature.as_pointer()), arguments)
+    module = builder.module
+    declared = module.globals.get(function) or ir.Function(module, signature, function)
     return builder.call(declared, arguments)
 
 
@@ -173,22 +185,22 @@ class Pointer:
     With a `count`, a load or store touches only that many elements, and other lanes load as zero.
     """
 
-    def __init__(self, address: Value, element: Any, index: Value) -> None:
+    def __init__(self, address: Value, element: str, index: Value | int = 0) -> None:
         self._address, self._element, self._builder = address, element, address.builder
-        base = self._builder.inttoptr(address.ir, element.as_pointer())
-        self._ir = self._builder.gep(base, [index.ir])
+        base = self._builder.inttoptr(address.ir, llvm_type(element).as_pointer())
+        self.ir = self._builder.gep(base, [address.like(index).ir])
 
     def _as(self, pointee: Any) -> Any:
-        return self._builder.bitcast(self._ir, pointee.as_pointer())
+        return self._builder.bitcast(self.ir, pointee.as_pointer())
 
     def scalar(self) -> Value:
-        return self._address.wrap(self._builder.load(self._ir, align=1))
+        return self._address.wrap(self._builder.load(self.ir, align=1))
 
     def load(self, count: Value | None, lanes: int = LANES) -> Value:
-        vector = ir.VectorType(self._element, lanes)
+        vector = llvm_type(self._element, lanes)
         if count is None:
             return self._address.wrap(self._builder.load(self._as(vector), align=1))
-        arguments = self._as(vector), I32(1), count.first_lanes(lanes).ir, vector(None)
+        arguments = self._as(vector), _int32(1), count.first_lanes(lanes).ir, vector(None)
         name = f"llvm.masked.load.{_suffix(vector)}.p0"
         return self._address.wrap(call(self._builder, name, vector, *arguments))
 
@@ -198,16 +210,20 @@ class Pointer:
         if count is not None:
             mask = count.first_lanes(value.lanes or 1).ir
             name = f"llvm.masked.store.{_suffix(value.ir.type)}.p0"
-            call(builder, name, ir.VoidType(), value.ir, pointer, I32(1), mask)
+            call(builder, name, None, value.ir, pointer, _int32(1), mask)
         elif streaming:
             size = (value.lanes or 1) * bits_of(value.element) // 8
             words = value.view(I64 if size >= 8 else I32)
             store = builder.store(words.ir, self._as(words.ir.type), align=min(size, 16))
-            store.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
+            store.set_metadata("nontemporal", builder.module.add_metadata([_int32(1)]))
         else:
             builder.store(value.ir, pointer, align=1)
 
     def prefetch(self) -> None:
         """Ask for this address to be cached. It may lie outside the array."""
-        read, locality, data = I32(0), I32(2), I32(1)
-        call(self._builder, "llvm.prefetch.p0", ir.VoidType(), self._as(I8), read, locality, data)
+        read, locality, data = map(_int32, (0, 2, 1))
+        call(self._builder, "llvm.prefetch.p0", None, self._as(llvm_type(I8)), read, locality, data)
+
+
+def _int32(number: int) -> Any:
+    return llvm_type(I32)(number)

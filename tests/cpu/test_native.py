@@ -9,7 +9,7 @@ ROUND_TRIP = """
 import sys, threading
 import numpy as np
 from jitcore.quant import dequantize, quantize
-assert "llvmlite.binding" not in sys.modules and threading.active_count() == 1
+assert "llvmlite" not in sys.modules and threading.active_count() == 1
 assert dequantize(quantize(np.float32([254, -4]))).tolist() == [254, -4]
 print("compiled" if "numba" in sys.modules else "loaded")
 """

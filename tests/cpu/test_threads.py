@@ -105,7 +105,7 @@ def test_tasks_and_kernels_share_the_same_workers():
 
 def test_tasks_load_no_machine_code():
     script = "import sys; from jitcore.cpu import run_tasks; run_tasks(abs, 9); print(*sys.modules)"
-    assert "llvmlite.binding" not in run(script, JITCORE_NUM_THREADS=3).split()
+    assert "llvmlite" not in run(script, JITCORE_NUM_THREADS=3).split()
 
 
 def test_workers_fall_asleep_and_wake():

@@ -47,8 +47,8 @@ def shuffled(interleaved: bool, stride: int, channels: str) -> KernelSource:
         places = [place(pixel, channel) for channel in range(count) for pixel in range(_BLOCK)]
 
     def copy_rows(builder: Any, start: Value, stop: Value, tile: Any) -> None:
-        columns, number = tile.columns, start.like
-        listed = [Pointer(tile.offsets, I64, number(c)).scalar() for c in range(count)]
+        columns, zero = tile.columns, start.like(0)
+        listed = [Pointer(tile.offsets, I64, c).scalar() for c in range(count)]
         origins = listed if planar else [listed[offsets.index(0)]]
 
         def blocks(row: Value, pixels: Sequence[Value]) -> None:
@@ -71,7 +71,7 @@ def shuffled(interleaved: bool, stride: int, channels: str) -> KernelSource:
         with builder.if_else((columns < _BLOCK).ir) as (narrow, wide):
             with narrow:
                 _bytewise(tile, start, stop, interleaved)
-            with wide, loop(start, stop) as row, loop(number(0), columns, 2 * _BLOCK) as pixel:
+            with wide, loop(start, stop) as row, loop(zero, columns, 2 * _BLOCK) as pixel:
                 blocks(row, [p.at_most(columns - _BLOCK) for p in (pixel, pixel + _BLOCK)])
 
     return _gather(copy_rows)

@@ -1,7 +1,5 @@
 """Loading and storing vectors of codes, as `formats.packing` lays them out."""
 
-from llvmlite import ir
-
 from jitcore.cpu.simd import I8, I16, I32, I64, LANES, Pointer, Value
 
 
@@ -15,11 +13,11 @@ class PackedCodes:
 
     def __init__(self, address: Value, bits: int) -> None:
         self._address, self._bits = address, bits
-        self._word = ir.IntType(bits * LANES)
+        self._word = f"i{bits * LANES}"
 
     def load(self, index: Value, count: Value | None) -> Value:
         if self._bits >= 8:
-            return Pointer(self._address, ir.IntType(self._bits), index).load(count).to(I32)
+            return Pointer(self._address, f"i{self._bits}", index).load(count).to(I32)
         pointer, skipped, byte_count = self._locate(index, count)
         packed = pointer.load(byte_count, self._bits * LANES // 8)
         if count is not None:
@@ -33,7 +31,7 @@ class PackedCodes:
 
     def store(self, index: Value, codes: Value, count: Value | None, streaming: bool) -> None:
         if self._bits >= 8:
-            element = ir.IntType(self._bits)
+            element = f"i{self._bits}"
             Pointer(self._address, element, index).store(codes.to(element), count, streaming)
             return
         if count is not None:

@@ -25,14 +25,13 @@ class Groups:
 
     def field(self, name: str) -> Value:
         """A field of the job. No sweep changes one, so LLVM may load it once or again, as suits."""
-        address, element = self._job.address, F64 if SweepJob.hints[name] is float else I64
-        index = address.like(SweepJob.offset(name) // 8)
-        value = Pointer(address, element, index).scalar()
+        element = F64 if SweepJob.hints[name] is float else I64
+        value = Pointer(self._job.address, element, SweepJob.offset(name) // 8).scalar()
         value.ir.set_metadata("invariant.load", value.builder.module.add_metadata([]))
         return value
 
     def parameter(
-        self, name: str, element: Any, read: Callable[[Value], Value] = lambda stored: stored
+        self, name: str, element: str, read: Callable[[Value], Value] = lambda stored: stored
     ) -> Value:
         """`read` of a parameter. One that all lanes share is read as a vector of one lane."""
         pointer = Pointer(self.field(name), element, self._first)
@@ -40,7 +39,7 @@ class Groups:
             return read(pointer.scalar().view(element)).splat()
         return read(pointer.load(self._count))
 
-    def optional_parameter(self, name: str, element: Any, read: Callable[[Value], Value]) -> Value:
+    def optional_parameter(self, name: str, element: str, read: Callable[[Value], Value]) -> Value:
         """`read` of a parameter. Where its address is 0 that is -0.0, which adds nothing."""
         builder = self._first.builder
         absent = builder.block
@@ -51,10 +50,10 @@ class Groups:
         merged.add_incoming(value.ir, present)
         return value.wrap(merged)
 
-    def scratch(self, name: str, element: Any) -> Value:
+    def scratch(self, name: str, element: str) -> Value:
         return self._load(self.scratch_pointer(name, element))
 
-    def total(self, name: str, element: Any, operation: str) -> Callable[[Value], None]:
+    def total(self, name: str, element: str, operation: str) -> Callable[[Value], None]:
         """A function that combines lanes into a scratch array. Zero lanes must change nothing."""
         combine, pointer = _COMBINE[operation], self.scratch_pointer(name, element)
         if not self._shared:
@@ -68,7 +67,7 @@ class Groups:
         for pointer, operation, running in self._totals:
             pointer.store(_COMBINE[operation](pointer.scalar(), running.get().reduce(operation)))
 
-    def scratch_pointer(self, name: str, element: Any) -> Pointer:
+    def scratch_pointer(self, name: str, element: str) -> Pointer:
         return Pointer(self.field(name), element, self._first - self.field("first_group"))
 
     def _load(self, pointer: Pointer) -> Value:

@@ -2,8 +2,6 @@
 
 from collections.abc import Callable
 
-from llvmlite import ir
-
 from jitcore.cpu import kernel_template
 from jitcore.cpu.floats import FLOATS
 from jitcore.cpu.kernels import KernelSource
@@ -157,7 +155,7 @@ def _zero_point(groups: Groups, format: Format) -> Value:
         code = stored.to(I32) & (2**format.bits - 1)
         return CODECS[format.codec](format).decode(code, code.constant(F32, 0, code.lanes))
 
-    return groups.optional_parameter("zero", ir.IntType(8 * format.dtype.itemsize), read)
+    return groups.optional_parameter("zero", f"i{8 * format.dtype.itemsize}", read)
 
 
 def walk_codes(operation: Operation, columns: bool, format: Format) -> KernelSource:
