@@ -1,22 +1,56 @@
-"""The kernel that takes tiles through a gather and a conversion."""
+"""The kernel that takes tiles through a gather and a conversion. Strides are in bytes."""
 
 from numpy import int64
 
-from jitcore.cpu import Address, helper, kernel
-from jitcore.cpu.images.records import (
-    MAX_GROUP,
-    MAX_TILE_BYTES,
-    PLANE_PADDING,
-    ByteRun,
-    SourceTile,
-    TileWalk,
-)
+from jitcore.cpu import Address, Elements, Function, Record, helper, kernel
+from jitcore.cpu.images.arithmetic import ByteRun, CoefficientTable
+from jitcore.cpu.images.gathers import SourceTile
 from jitcore.cpu.intrinsics import array_at, divide, invoke, new_record, stack_bytes
 
+MAX_TILE_BYTES = 12288
+MAX_GROUP = 64  # planes in a tile
+_PLANE_PADDING = 128  # at most, after each plane of a gathered tile
 _PREFETCH_BYTES = 2048
 _SHORTEST_STREAM = 128
 
-_new_buffer = stack_bytes(MAX_TILE_BYTES + MAX_GROUP * PLANE_PADDING)
+_new_buffer = stack_bytes(MAX_TILE_BYTES + MAX_GROUP * _PLANE_PADDING)
+
+
+class TileWalk(Record):
+    """A prepared conversion. It never changes, so threads and calls share it."""
+
+    # `rank` outer axes, innermost first, each a size, a source stride and a target stride.
+    outer: Elements[int64]
+    rank: int
+    target_frame: int
+
+    # The three inner axes, and how much of each a tile covers.
+    channels: int
+    rows: int
+    columns: int
+    tile_channels: int
+    tile_rows: int
+    tile_columns: int
+
+    offsets: Address  # of int64: where each of the target's channels is within a source pixel
+    source_row: int
+    source_column: int
+    target_channel: int
+    target_row: int
+    target_column: int
+    itemsize: int
+    interleaved: bool
+
+    gather: Function  # 0 if tiles are in the target's order already
+    convert: Function
+    stream: Function  # `convert` with streaming stores; 0 for a small target
+
+    table: CoefficientTable
+    table_channel: int  # the columns from one channel to the next
+
+    # How far ahead the source is prefetched: while converting if `paced`, else by the gather.
+    lead: int
+    paced: bool
 
 
 @helper
@@ -70,7 +104,7 @@ def convert_tiles(start: int, stop: int, walk: TileWalk, arrays: tuple[Address, 
         if walk.interleaved:
             planes, count = 1, columns * channels
             phase = divide(column * channels, walk.table.period)[1]
-        plane_bytes, row_bytes = (rows * count + PLANE_PADDING) & -64, walk.source_row
+        plane_bytes, row_bytes = (rows * count + _PLANE_PADDING) & -64, walk.source_row
         ahead = buffer
         if walk.gather:
             tile.source, tile.offsets = source, walk.offsets + 8 * channel

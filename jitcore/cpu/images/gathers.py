@@ -5,14 +5,27 @@ from functools import reduce
 from operator import or_
 from typing import Any
 
-from jitcore.cpu import emitter, kernel_template
-from jitcore.cpu.images.records import SourceTile
+from jitcore.cpu import Address, Record, emitter, kernel_template
 from jitcore.cpu.kernels import KernelSource
 from jitcore.cpu.simd import I8, I64, Pointer, Value, loop
 
 # Byte shuffles work within 16 bytes on every CPU; wider ones do two such blocks side by side.
 _BLOCK = 16
 _Place = tuple[int, int]  # which loaded vector, and which of a block's bytes in it
+
+
+class SourceTile(Record):
+    """A tile to copy in the target's order: whole pixels, or planes that lie `plane` apart."""
+
+    source: Address
+    offsets: Address
+    source_row: int
+    source_column: int
+    lead: int
+    channels: int
+    columns: int
+    target: Address
+    plane: int
 
 
 @kernel_template

@@ -6,7 +6,7 @@ from math import prod
 
 from jitcore.cpu import CpuKernel
 from jitcore.cpu.images import gathers
-from jitcore.cpu.images.records import MAX_GROUP, MAX_TILE_BYTES
+from jitcore.cpu.images.driver import MAX_GROUP, MAX_TILE_BYTES
 from jitcore.support.strides import StridedAxis, merge_axes
 
 TILE_BYTES = MAX_TILE_BYTES

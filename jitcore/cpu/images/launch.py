@@ -10,9 +10,8 @@ import numpy as np
 
 from jitcore.cpu import kernels
 from jitcore.cpu.images.arithmetic import convert, table_and_formula
-from jitcore.cpu.images.driver import convert_tiles
+from jitcore.cpu.images.driver import TileWalk, convert_tiles
 from jitcore.cpu.images.geometry import Geometry, geometry_of
-from jitcore.cpu.images.records import TileWalk
 from jitcore.formats import FLOAT_TYPES, Array
 from jitcore.support.pixels import Conversion
 from jitcore.support.strides import StridedAxis

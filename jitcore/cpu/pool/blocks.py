@@ -6,10 +6,25 @@ A block is passed as the address of its data, or of its header where that is nam
 from numpy import int32, uint8
 
 from jitcore.cpu import Address, helper, kernel
-from jitcore.cpu.intrinsics import array_at, divide, invoke, publish, record_at, stack_bytes
+from jitcore.cpu.intrinsics import (
+    array_at,
+    divide,
+    exchange,
+    invoke,
+    publish,
+    record_at,
+    stack_bytes,
+)
 from jitcore.cpu.kernels import STREAMING_BYTES
-from jitcore.cpu.pool.locking import lock
-from jitcore.cpu.pool.structs import AGE_LINK, BY_AGE, HEADER, BlockHeader, PoolState, RingLink
+from jitcore.cpu.pool.structs import (
+    AGE_LINK,
+    BY_AGE,
+    HEADER,
+    HELD,
+    BlockHeader,
+    PoolState,
+    RingLink,
+)
 
 ALIGNMENT = 64
 MAPPED_BYTES = 1 << 17  # from here on a block is a mapping, which the system really takes back
@@ -19,6 +34,26 @@ LAZY_BYTES = 1 << 25  # from here on zeros are always untouched pages, as they a
 _SMALLEST_PAGE = 4096
 _SPARSE = 16  # a page fault costs about as much as zeroing this many pages
 _page_flags = stack_bytes(LAZY_BYTES // _SMALLEST_PAGE)
+
+
+@helper
+def lock(state: PoolState) -> int:
+    """Take the spin lock of all pools, which `publish(state.lock, result)` releases.
+
+    It guards their rings and counters, and no system call runs under it. Python forks with the GIL
+    held. While a fork is under way only threads that hold the GIL get the lock, so the child never
+    inherits a change that is half made. Simply holding the lock across the fork would deadlock as
+    soon as a fork hook, or another thread with the GIL, dropped an array.
+    """
+    expected = 0
+    while True:
+        found: int = exchange(state.lock, expected, expected | HELD)
+        if found == expected:
+            return found
+        if found & HELD or (found and not int32(invoke(state.holds_gil))):
+            invoke(state.sched_yield)
+            found = 0
+        expected = found
 
 
 @helper

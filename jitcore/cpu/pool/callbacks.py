@@ -14,8 +14,7 @@ from jitcore.cpu.intrinsics import (
     record_at,
 )
 from jitcore.cpu.kernels import KernelSource
-from jitcore.cpu.pool.blocks import PROBED_BYTES, release, uncache
-from jitcore.cpu.pool.locking import lock
+from jitcore.cpu.pool.blocks import PROBED_BYTES, lock, release, uncache
 from jitcore.cpu.pool.sizes import LARGEST, classify
 from jitcore.cpu.pool.structs import (
     AGE_LINK,

@@ -1,7 +1,7 @@
 """Quantizing and dequantizing.
 
 A *sweep* is a kernel over a range of elements, such as finding ranges or encoding. `walks` cuts its
-range into *spans* that share their scales, and `spans` runs the vector loop over each. Finding
+range into *spans* that share their scales, and runs the vector loop over each. Finding
 scales takes a *program* of sweeps and of kernels over groups, which run tile by tile.
 """
 

@@ -8,11 +8,6 @@ from numpy import float32, int64, uint32
 from jitcore.cpu import Address, Elements, Record
 from jitcore.formats import Array, Layout
 
-# The scratch arrays that each kind of program needs, with the size of an entry in bytes.
-RANGE_SCRATCH = {"high": 4, "low": 4}
-BYTE_SCALE_SCRATCH = RANGE_SCRATCH | {"trial": 4}
-SEARCH_SCRATCH = BYTE_SCALE_SCRATCH | {"error": 8, "best": 8, "base": 4, "unit": 4, "ratio": 4}
-
 FULL_PACE = 4
 _PREFETCH_BYTES = 2048
 

@@ -8,12 +8,19 @@ import numpy as np
 from jitcore.cpu import address_of, kernels, threads_for
 from jitcore.cpu.quantization import programs, sweeps
 from jitcore.cpu.quantization.job import SweepJob, TensorArrays, job_for
-from jitcore.cpu.quantization.programs import Program, Total
+from jitcore.cpu.quantization.programs import Program
 from jitcore.formats import FLOAT_TYPES, Array, Format, Layout, layout_of
 from jitcore.formats.search import offsets
 
 TILE_ELEMENTS = 1 << 11
 _STEP = 64  # ranges of elements start on multiples of this, so on a byte and on a whole vector
+
+# How the totals of several threads are read, and merged.
+_TOTALS: dict[str, tuple[type, np.ufunc]] = {
+    "high": (np.int32, np.maximum),
+    "low": (np.uint32, np.maximum),
+    "error": (np.int64, np.add),
+}
 
 
 def encode(arrays: TensorArrays, format: Format, layout: Layout, saturate: bool = True) -> None:
@@ -34,11 +41,12 @@ def decode(arrays: TensorArrays, format: Format, layout: Layout) -> None:
 def largest_magnitude(values: Array) -> float:
     """As a float32. It is not finite if any value is not."""
     arrays = TensorArrays(values, values, values, None)  # only the values are read
-    whole = layout_of(values.shape, None, None)
-    program = programs.largest_magnitudes(FLOAT_TYPES[values.dtype])
-    scratch = _Scratch(job_for(arrays, whole), program, 1, threads_for(values.size))
-    _run_by_stages(program, whole, scratch)
-    return float(scratch.rows(programs.HIGH)[0].view(np.float32)[0])
+    sweep = sweeps.extremes(FLOAT_TYPES[values.dtype], False, True, None)
+    job = job_for(arrays, layout_of(values.shape, None, None))
+    highs = np.zeros((threads_for(values.size), _STEP), np.float32)  # on separate cache lines
+    jobs = [job.replace(high=own) for own in highs]
+    sweep.split(values.size, work=values.size, step=_STEP, per_thread=jobs)
+    return float(highs[:, 0].max())
 
 
 def fit_and_encode(
@@ -82,11 +90,12 @@ class _Scratch:
                 setattr(own, name, address)
                 address += padded * itemsize
 
-    def rows(self, total: Total) -> Array:
-        """One of the scratch arrays, with a row for each thread."""
-        start = getattr(self.jobs[0], total.name) - self._base
-        shape, strides = (len(self.jobs), self._groups), (self._pitch, total.dtype.itemsize)
-        return np.ndarray(shape, total.dtype, self._memory, start, strides)
+    def merge(self, name: str) -> None:
+        """Move every thread's totals into the first's array."""
+        (dtype, combine), start = _TOTALS[name], getattr(self.jobs[0], name) - self._base
+        shape, strides = (len(self.jobs), self._groups), (self._pitch, np.dtype(dtype).itemsize)
+        rows: Array = np.ndarray(shape, dtype, self._memory, start, strides)
+        rows[0], rows[1:] = combine.reduce(rows), 0
 
 
 def _run_by_stages(program: Program, layout: Layout, scratch: _Scratch) -> bool:
@@ -105,9 +114,7 @@ def _run_by_stages(program: Program, layout: Layout, scratch: _Scratch) -> bool:
         else:
             stage.kernel.split(size, work=size, step=_STEP, per_thread=jobs)
             for total in stage.totals if len(jobs) > 1 else ():
-                rows = scratch.rows(total)
-                rows[0] = total.merge.reduce(rows)
-                rows[1:] = 0
+                scratch.merge(total)
     return True
 
 

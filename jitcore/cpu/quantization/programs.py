@@ -4,33 +4,17 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from jitcore.cpu import CpuKernel, Function, Record, kernel
 from jitcore.cpu.intrinsics import divide, invoke
-from jitcore.cpu.quantization import scales, search, sweeps
-from jitcore.cpu.quantization.job import (
-    BYTE_SCALE_SCRATCH,
-    FULL_PACE,
-    RANGE_SCRATCH,
-    SEARCH_SCRATCH,
-    SweepJob,
-)
+from jitcore.cpu.quantization import scales, sweeps
+from jitcore.cpu.quantization.job import FULL_PACE, SweepJob
 from jitcore.formats import Format
 from jitcore.formats.search import offsets, resolution
 
-
-class Total(NamedTuple):
-    """A scratch array that a sweep adds to, and how to merge those of several threads."""
-
-    name: str
-    dtype: np.dtype[Any]
-    merge: np.ufunc
-
-
-HIGH = Total("high", np.dtype(np.int32), np.maximum)
-LOW = Total("low", np.dtype(np.uint32), np.maximum)
-ERROR = Total("error", np.dtype(np.int64), np.add)
+# The job's scratch arrays that each kind of program needs, with the size of an entry in bytes.
+_FOR_RANGES = {"high": 4, "low": 4}
+_FOR_BYTE_SCALES = _FOR_RANGES | {"trial": 4}
+_FOR_SEARCH = _FOR_BYTE_SCALES | {"error": 8, "best": 8, "base": 4, "unit": 4, "ratio": 4}
 
 
 class ProgramStage(Record):
@@ -41,9 +25,9 @@ class ProgramStage(Record):
     constant: float  # for `job.constant`
     pace: int  # its share of prefetching the next tile, out of FULL_PACE
 
-    def __init__(self, kernel: CpuKernel, totals: Sequence[Total] = (), **fields: Any) -> None:
+    def __init__(self, kernel: CpuKernel, totals: Sequence[str] = (), **fields: Any) -> None:
         super().__init__(function=kernel, **fields)
-        self.kernel, self.totals = kernel, totals
+        self.kernel, self.totals = kernel, totals  # the scratch arrays that a sweep adds to
 
 
 class Program(NamedTuple):
@@ -52,45 +36,34 @@ class Program(NamedTuple):
 
 
 @cache
-def largest_magnitudes(dtype: str) -> Program:
-    """Leaves them in the scratch array `high`."""
-    return Program((_extremes(dtype, columns=False, symmetric=True),), RANGE_SCRATCH)
-
-
-@cache
 def fitting(
     dtype: str, columns: bool, format: Format, streaming: bool, symmetric: bool, mse: bool
 ) -> Program:
     """Finds scales and zero points, and encodes with them."""
-    if format.scaling == "float32":
-        extremes, fit = _extremes(dtype, columns, symmetric), scales.fit(format, symmetric)
-        scratch = RANGE_SCRATCH
+    if format.has_byte_scales:
+        fit, scratch = scales.fit_bytes(format), _FOR_BYTE_SCALES
     else:
-        extremes = _extremes(dtype, columns, symmetric, None if columns else format.block_size)
-        fit, scratch = scales.fit_bytes(format), BYTE_SCALE_SCRATCH
+        fit, scratch = scales.fit(format, symmetric), _FOR_RANGES
+    block = format.block_size if format.has_byte_scales and not columns else None
+    extremes = sweeps.extremes(dtype, columns, symmetric, block)
     mode = "fitted" if symmetric and format.signed and not mse else "saturate"
     encode = sweeps.encode(dtype, columns, format, streaming, mode)
     stages = (
-        extremes,
+        ProgramStage(extremes, ["high"] if symmetric else ["high", "low"], is_sweep=True, pace=1),
         ProgramStage(fit),
         *(_search(dtype, columns, format) if mse else ()),
         ProgramStage(encode, is_sweep=True, pace=FULL_PACE - 1),
     )
-    return Program(stages, SEARCH_SCRATCH if mse else scratch)
-
-
-def _extremes(dtype: str, columns: bool, symmetric: bool, block: int | None = None) -> ProgramStage:
-    sweep = sweeps.extremes(dtype, columns, symmetric, block)
-    return ProgramStage(sweep, (HIGH,) if symmetric else (HIGH, LOW), is_sweep=True, pace=1)
+    return Program(stages, _FOR_SEARCH if mse else scratch)
 
 
 def _search(dtype: str, columns: bool, format: Format) -> list[ProgramStage]:
-    errors = ProgramStage(sweeps.errors(dtype, columns, format), (ERROR,), is_sweep=True)
-    begin = ProgramStage(search.begin(format.scaling), constant=resolution(format))
-    stages = [begin, errors, ProgramStage(search.set_baseline)]
+    errors = ProgramStage(sweeps.errors(dtype, columns, format), ["error"], is_sweep=True)
+    begin = ProgramStage(scales.begin_search(format.scaling), constant=resolution(format))
+    stages = [begin, errors, ProgramStage(scales.set_baseline)]
     for offset in offsets(format):
-        propose = ProgramStage(search.propose(format.scaling), constant=offset)
-        stages += [propose, errors, ProgramStage(search.keep_best(format.scaling), constant=offset)]
+        propose = ProgramStage(scales.propose(format.scaling), constant=offset)
+        stages += [propose, errors, ProgramStage(scales.keep_best(format.scaling), constant=offset)]
     return stages
 
 

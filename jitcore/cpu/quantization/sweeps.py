@@ -8,15 +8,7 @@ from jitcore.cpu.kernels import KernelSource
 from jitcore.cpu.quantization.codecs import CODECS, FloatCodec
 from jitcore.cpu.quantization.job import FULL_PACE
 from jitcore.cpu.quantization.packing import PackedCodes
-from jitcore.cpu.quantization.spans import (
-    SIDE_BY_SIDE,
-    Groups,
-    Operation,
-    Step,
-    block_maxima,
-    unrolled,
-)
-from jitcore.cpu.quantization.walks import FixedBlocks, walk
+from jitcore.cpu.quantization.walks import Groups, Step, walk, walk_codes, walk_maxima
 from jitcore.cpu.simd import F32, I8, I32, I64, Pointer, Value
 from jitcore.formats import FORMATS, Format
 
@@ -26,8 +18,8 @@ def extremes(dtype: str, columns: bool, symmetric: bool, block: int | None) -> K
     """Find each group's range, as the signed and the unsigned maximum of the floats' bits.
 
     The first is the highest positive value and the second the lowest negative one; NaN wins both.
-    A symmetric range needs only the first, taken over magnitudes. `block` is the only block size
-    of the format, if it has one.
+    A symmetric range needs only the first, taken over magnitudes. `block` is for blocks along
+    the last axis, in a format that has only this block size.
     """
 
     def read_magnitudes(groups: Groups, index: Value, count: Value | None = None) -> Value:
@@ -49,10 +41,8 @@ def extremes(dtype: str, columns: bool, symmetric: bool, block: int | None) -> K
 
         return step
 
-    fixed = (
-        FixedBlocks(block_maxima(read_magnitudes, block), block, SIDE_BY_SIDE) if block else None
-    )
-    return walk(magnitudes if symmetric else both_ends, columns, fixed=fixed)
+    operation = magnitudes if symmetric else both_ends
+    return walk_maxima(operation, read_magnitudes, block) if block else walk(operation, columns)
 
 
 @kernel_template
@@ -156,9 +146,3 @@ def _zero_point(groups: Groups, format: Format) -> Value:
         return CODECS[format.codec](format).decode(code, code.constant(F32, 0, code.lanes))
 
     return groups.optional_parameter("zero", f"i{8 * format.dtype.itemsize}", read)
-
-
-def walk_codes(operation: Operation, columns: bool, format: Format) -> KernelSource:
-    block = None if format.scaling == "float32" else format.block_size
-    fixed = FixedBlocks(unrolled(operation, block), block, 1) if block else None
-    return walk(operation, columns, format.codes_per_byte, fixed)
