@@ -81,7 +81,7 @@ def kernel_template(build: Callable[_Options, KernelSource]) -> Callable[_Option
     def variant(*options: Any) -> CpuKernel:
         names = (str(getattr(option, "name", option)) for option in options)
         function = cast(Callable[..., KernelSource], build)(*options)
-        return CpuKernel(function, "-".join([f"{build.__module__}.{build.__name__}", *names]))
+        return CpuKernel(function, "-".join([f"{build.__module__}.{build.__qualname__}", *names]))
 
     return cast(Callable[_Options, CpuKernel], variant)
 

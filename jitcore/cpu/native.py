@@ -3,6 +3,7 @@
 import ctypes
 import hashlib
 import inspect
+import logging  # noqa: F401 (see `_lock`)
 import os
 import platform
 import struct
@@ -26,8 +27,12 @@ _CODE_SETTINGS = ("NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES", "NUMBA_ENABLE_AVX", "N
 _PACKAGE = Path(__file__).parent
 _cache = KernelCache(_PACKAGE)
 _compiled = count()
+
+# A forked child must not inherit LLVM in the middle of a change, so a fork waits for this lock.
+# It must do so before it takes the lock of `logging`, which Numba needs meanwhile. Hooks run
+# newest first, which is why `logging` is imported above.
 _lock = threading.RLock()
-if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in the middle of a change
+if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
     )
@@ -45,11 +50,13 @@ class NativeFunction:
 
     def __init__(self, function: Callable[..., Any], name: str | None = None) -> None:
         self._function = function
-        self.name = name or f"{function.__module__}.{function.__name__}"
+        self.name = name or f"{function.__module__}.{function.__qualname__}"
         annotations = inspect.get_annotations(function, eval_str=True)
         parameters = function.__code__.co_varnames[: function.__code__.co_argcount]
         if untyped := [parameter for parameter in parameters if parameter not in annotations]:
             raise TypeError(f"{self.name} needs a type annotation for {', '.join(untyped)}")
+        if annotations.get("return") not in (None, int, bool):
+            raise TypeError(f"{self.name} must return an integer or None; store others in an array")
         self._hints = [annotations[parameter] for parameter in parameters]
         self.frame = _frame_maker(self.name, dict(zip(parameters, self._hints, strict=True)))
         self._own_source = _digest_if_outside(function.__code__.co_filename)

@@ -131,10 +131,12 @@ def test_other_unfit_arguments_are_refused():
 def test_unfit_definitions_are_refused():
     def untyped(start: int, stop): ...
     def text(name: str): ...
+    def mean(count: int) -> float: ...
     def closure(start: int):
         return text
 
-    for function, message in [(untyped, "for stop"), (text, "str"), (closure, "kernel_template")]:
+    refused = {untyped: "for stop", text: "str", mean: "an integer", closure: "kernel_template"}
+    for function, message in refused.items():
         with pytest.raises(TypeError, match=message):
             kernel(function)
 

@@ -1,5 +1,7 @@
 """Compiling and loading, in processes of their own."""
 
+import os
+
 import pytest
 
 from jitcore.cpu import cpu_name
@@ -37,6 +39,36 @@ for format in REPRESENTATIVES:
 print("same bits")
 """
 
+FORK_WHILE_COMPILING = """
+import faulthandler, os, sys, threading, time
+import numpy as np
+from jitcore import quantize
+import logging
+faulthandler.dump_traceback_later(200, exit=True)
+threading.Thread(target=quantize, args=[np.ones(9)], kwargs={"scale": 1.0}).start()
+while "numba" not in sys.modules:
+    time.sleep(0.001)
+if not (child := os.fork()):
+    os._exit(int(quantize(np.ones(9), scale=0.5).codes()[0]))
+print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+"""
+
+NAMESAKES = """
+from jitcore.cpu import kernel
+
+class First:
+    @kernel
+    def answer() -> int:
+        return 1
+
+class Second:
+    @kernel
+    def answer() -> int:
+        return 2
+
+print(First.answer(), Second.answer())
+"""
+
 ANSWER = """
 import sys
 from jitcore.cpu import kernel
@@ -67,6 +99,17 @@ def test_a_damaged_or_edited_kernel_is_compiled_again(tmp_path):
     (entry,) = (tmp_path / "cache").iterdir()
     entry.write_bytes(entry.read_bytes()[:-100])
     assert [answer(1), answer(1), answer(2)] == ["1 compiled", "1 loaded", "2 compiled"]
+
+
+def test_kernels_of_one_name_in_one_file_are_stored_apart(tmp_path):
+    (tmp_path / "toy.py").write_text(NAMESAKES)
+    script = f"import runpy; runpy.run_path({str(tmp_path / 'toy.py')!r})"
+    assert run(script, JITCORE_CACHE_DIR=tmp_path / "cache") == "1 2"
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_fork_while_another_thread_compiles(tmp_path):
+    assert run(FORK_WHILE_COMPILING, JITCORE_CACHE_DIR=tmp_path) == "2"
 
 
 def test_a_kernel_without_a_source_file_is_not_stored(tmp_path):
