@@ -8,7 +8,6 @@ A caller always works too, and never waits for a worker that has not begun. So c
 threads cannot starve each other, and a task may itself call a kernel or `run_tasks`.
 """
 
-import operator
 import os
 import struct
 import threading
@@ -21,8 +20,9 @@ from queue import SimpleQueue
 from jitcore.cpu import handoff
 from jitcore.cpu.handoff import Mailbox
 from jitcore.cpu.native import MachineCode
-from jitcore.errors import InvalidType, InvalidValue
+from jitcore.errors import InvalidValue
 from jitcore.support import cgroups
+from jitcore.support.arrays import check_integer
 
 _BOUNDS = struct.Struct("qq")  # `start` and `stop`, with which a frame begins
 _count: int | None = None
@@ -34,11 +34,9 @@ def set_num_threads(n: int) -> None:
     The default is `JITCORE_NUM_THREADS`, or else the CPUs that affinity and quotas allow.
     """
     global _count
-    if isinstance(n, bool) or not hasattr(n, "__index__"):
-        raise InvalidType(f"the number of threads must be an integer, got {n!r}")
-    if n < 1:
+    if (count := check_integer(n, "the number of threads")) < 1:
         raise InvalidValue(f"the number of threads must be at least 1, got {n}")
-    _count = operator.index(n)
+    _count = count
 
 
 def get_num_threads() -> int:
@@ -75,9 +73,10 @@ class _ThreadPool:
             handoff.serve.load()
             with self._lock:
                 for index in set(range(self._grow(wanted))) - self._served:
+                    request = partial(self._serve, index)
                     self._mailboxes[index].state = handoff.WATCHING
-                    self._served.add(index)
-                    self._requests.put(partial(self._serve, index))
+                    self._served |= {index}  # not a call, after which Ctrl-C could lose the request
+                    self._requests.put(request)
         return self._mailboxes
 
     def submit(self, requests: list[Callable[[], None]]) -> None:

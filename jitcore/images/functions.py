@@ -8,16 +8,10 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from jitcore.cpu.images import Converter
 from jitcore.errors import JitcoreError
-from jitcore.formats import Array
 from jitcore.images.device import are_on_device, to_float_on_device
 from jitcore.images.inputs import UINT8, Form, Sizes, checked_plan, read_images, read_out
 from jitcore.images.options import frozen
 from jitcore.memory import default_pool
-
-
-def allocate(shape: Sizes, dtype: DTypeLike) -> Array:
-    """Uninitialized memory for a result. Every output of this module comes from here."""
-    return default_pool().empty(shape, dtype)
 
 
 def to_float(
@@ -71,10 +65,10 @@ def to_float(
 
     plan = converter.plan
     if target is None:
-        return converter(frames, allocate(plan.shape, plan.dtype))
+        return converter(frames, default_pool().empty(plan.shape, plan.dtype))
     for frame in frames:
         if np.may_share_memory(frame, target):
-            result = allocate(plan.shape, plan.dtype)
+            result = default_pool().empty(plan.shape, plan.dtype)
             target[...] = Converter(plan, plan.dense_strides)(frames, result)
             break
     else:

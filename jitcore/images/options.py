@@ -10,7 +10,7 @@ import numpy as np
 from jitcore.cuda.device import as_device_array, is_device_array
 from jitcore.cuda.memory import download
 from jitcore.errors import InvalidType, InvalidValue
-from jitcore.support.arrays import as_array
+from jitcore.support.arrays import as_array, check_flag
 from jitcore.support.pixels import Conversion, Normalization
 
 Numbers: TypeAlias = bytes | float | None
@@ -74,12 +74,11 @@ def check_options(
             f"std is {_shown(std)}, which is zero as a float32 at index {stds.index(0)}; "
             "pass 1 to leave a channel unscaled"
         )
-    if not isinstance(swap_rb, bool | np.bool_):
-        raise InvalidType(f"swap_rb must be True or False, got {swap_rb!r}")
+    swap_rb = check_flag(swap_rb, "swap_rb")
     last = _is_channels_last(layout, "layout")
     out_last = last if out_layout is None else _is_channels_last(out_layout, "out_layout")
     means = _float32(0 if mean is None else mean, "mean")
-    return Options(divisors[0], means, stds, last, out_last, bool(swap_rb), _float_type(dtype))
+    return Options(divisors[0], means, stds, last, out_last, swap_rb, _float_type(dtype))
 
 
 def _shown(numbers: Numbers) -> Any:

@@ -1,14 +1,14 @@
 """How much memory this process may use, and how much of it a pool may cache."""
 
-import operator
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from jitcore.errors import InvalidType, InvalidValue
+from jitcore.errors import InvalidValue
 from jitcore.support import cgroups
+from jitcore.support.arrays import check_integer
 
 SHARE = 8  # the default cap is one part in this many of the memory allowed
 LARGEST_DEFAULT = 2 << 30
@@ -18,15 +18,7 @@ def check_cap(max_cached_bytes: int | None) -> int:
     """The cap that a pool's argument asks for."""
     if max_cached_bytes is None:
         return min([LARGEST_DEFAULT, *(limit // SHARE for limit in memory_limits())])
-    try:
-        cap = operator.index(max_cached_bytes)
-    except TypeError:
-        cap = None
-    if cap is None or isinstance(max_cached_bytes, bool):
-        raise InvalidType(
-            f"max_cached_bytes must be an integer, or None for the default, "
-            f"got {max_cached_bytes!r}"
-        )
+    cap = check_integer(max_cached_bytes, "max_cached_bytes", "an integer, or None for the default")
     if cap < 0:
         raise InvalidValue(f"max_cached_bytes must be 0 (cache nothing) or more, got {cap}")
     return cap

@@ -8,7 +8,6 @@ from jitcore.cpu.memory import zero_bytes
 from jitcore.cuda.device import as_device_array, is_device_array
 from jitcore.cuda.zeroing import zero_on_device
 from jitcore.errors import InvalidType, InvalidValue
-from jitcore.formats import Array
 
 KERNEL_BYTES = 1 << 18  # below this, finding the layout costs more than the kernel saves
 _Array = TypeVar("_Array")
@@ -31,16 +30,9 @@ def fill_zero(a: _Array) -> _Array:
     # Not for objects, whose references must be released, nor for structured arrays, which may be
     # a view of some fields with the others in its gaps.
     if a.nbytes >= KERNEL_BYTES and not dtype.hasobject and dtype.names is None:
-        plain = _in_memory_order(plain)
+        (plain,) = np.nditer(plain, ["zerosize_ok"], ["readwrite"]).itviews  # in memory order
         if plain.flags.c_contiguous:
             zero_bytes(plain)
             return a
     plain[...] = 0 if dtype.kind in "biufc" else np.zeros((), dtype)
     return a
-
-
-def _in_memory_order(a: Array) -> Array:
-    """A view of the same elements whose strides are not negative, and descend."""
-    backward = tuple(axis for axis, stride in enumerate(a.strides) if stride < 0)
-    forward = np.flip(a, backward) if backward else a
-    return forward.transpose(sorted(range(a.ndim), key=lambda axis: -forward.strides[axis]))

@@ -1,6 +1,5 @@
 """Validation of arguments. Kernels trust sizes blindly, so everything they get passes here."""
 
-import operator
 from contextlib import suppress
 from math import prod
 from typing import Any, NamedTuple, NoReturn
@@ -10,7 +9,7 @@ import numpy as np
 from jitcore.errors import InvalidType, InvalidValue
 from jitcore.formats import FORMATS, Array, Format, Layout, layout_of, scaling
 from jitcore.formats.table import SCALE_TYPES
-from jitcore.support.arrays import as_array
+from jitcore.support.arrays import as_array, check_integer
 
 _SCAN_ELEMENTS = 1 << 16
 
@@ -36,19 +35,6 @@ def check_format(format: Any) -> Format:
     if name not in FORMATS:
         raise InvalidValue(f"unknown format {name!r}; choose one of {', '.join(FORMATS)}")
     return FORMATS[name]
-
-
-def check_integer(value: Any, name: str) -> int:
-    if not isinstance(value, bool):
-        with suppress(TypeError):
-            return operator.index(value)
-    raise InvalidType(f"{name} must be an integer, got {value!r}")
-
-
-def check_flag(value: Any, name: str, choices: str = "True or False") -> bool:
-    if not isinstance(value, bool | np.bool_):
-        raise InvalidType(f"{name} must be {choices}, got {value!r}")
-    return bool(value)
 
 
 def default_blocks(
@@ -130,26 +116,6 @@ def check_parameters(
         )
     kept = zeros.copy(order="C") if format.codec == "integer" else None
     return Parameters(scales, kept, axis, block_size)
-
-
-def plain_parameters(
-    format: Format, scale: Any, zero_point: Any, axis: Any, block_size: Any
-) -> Parameters | None:
-    """A shortcut for one valid scalar scale and zero point. None if the full checks must run.
-
-    Those take longer than quantizing a small tensor does.
-    """
-    if axis is not None or block_size is not None or type(scale) not in (float, np.float32):
-        return None
-    if not 2.0**-126 <= scale <= 2.0**127:
-        return None
-    zeros = None
-    if zero_point is not None:
-        is_integer = format.codec == "integer" and type(zero_point) in (int, format.dtype.type)
-        if not is_integer or not format.lowest <= int(zero_point) <= format.highest:
-            return None
-        zeros = np.array(int(zero_point), format.dtype)
-    return Parameters(np.array(scale, np.float32), zeros, None, None)
 
 
 def check_unresized(data: Array, format: Format, layout: Layout, parameters: Parameters) -> None:

@@ -1,6 +1,6 @@
-"""What `quantize`, `dequantize` and `QuantizedTensor` do with CUDA arrays.
+"""The steps of `host` on CUDA arrays of the current device, and moving tensors there and back.
 
-Arguments are judged by the host's checks, so that errors read the same on both.
+Arguments go through the host's checks, so that errors read the same on both.
 """
 
 from typing import Any
@@ -8,27 +8,26 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from jitcore.cpu.quantization import TensorArrays
 from jitcore.cuda import quantization
 from jitcore.cuda.device import DeviceArray, as_device_array, cupy, is_device_array, on_device_of
 from jitcore.cuda.launcher import WIDEST
 from jitcore.cuda.memory import download
 from jitcore.errors import InvalidType, InvalidValue
-from jitcore.formats import FLOAT_TYPES, Format, layout_of
+from jitcore.formats import FLOAT_TYPES, FORMATS, Format, Layout, layout_of
 from jitcore.memory.device import device_copy, device_empty
 from jitcore.quant import checks
 from jitcore.quant.checks import Parameters
 
+_SIGNED = {row.dtype for row in FORMATS.values() if row.codec == "integer" and row.signed}
 
-def code_type(format: Format) -> np.dtype[Any]:
+
+def _device_type(dtype: DTypeLike) -> np.dtype[Any]:
     """CuPy lacks the narrow types: such an integer takes a byte there, and a float is its bits."""
-    if format.codec != "integer":
-        return np.dtype(np.uint8)
-    return format.dtype if format.bits >= 8 else np.dtype(np.int8 if format.signed else np.uint8)
-
-
-def scale_type(format: Format) -> np.dtype[Any]:
-    """Scales that are stored in a byte are their bits too."""
-    return np.dtype(np.float32 if format.scaling == "float32" else np.uint8)
+    dtype = np.dtype(dtype)
+    if dtype.itemsize > 1:
+        return dtype
+    return np.dtype(np.int8 if dtype in _SIGNED else np.uint8)
 
 
 def to_host(value: Any, name: str) -> Any:
@@ -36,11 +35,11 @@ def to_host(value: Any, name: str) -> Any:
     return download(as_device_array(value, name)) if is_device_array(value) else value
 
 
-def parameters_to_device(parameters: Parameters, format: Format) -> Parameters:
+def adopt(parameters: Parameters, format: Format) -> Parameters:
     """Copies of host parameters on the current device."""
     zeros = parameters.zero_point
-    zero_point = None if zeros is None else device_copy(zeros.astype(code_type(format)))
-    scale = device_copy(parameters.scale.view(scale_type(format)))
+    zero_point = None if zeros is None else device_copy(zeros.astype(_device_type(format.dtype)))
+    scale = device_copy(parameters.scale.view(_device_type(format.scale_dtype)))
     return parameters._replace(scale=scale, zero_point=zero_point)
 
 
@@ -71,7 +70,7 @@ def dense(array: DeviceArray) -> DeviceArray:
         return _copy(array)
 
 
-def check_on_host(
+def check_parameters(
     shape: tuple[int, ...], format: Format, scale: Any, zero_point: Any, axis: Any, block_size: Any
 ) -> Parameters:
     """`checks.check_parameters`, for parameters that may be on a device."""
@@ -79,14 +78,14 @@ def check_on_host(
     return checks.check_parameters(shape, format, *given, axis, block_size)
 
 
-def adopt_parameters(
+def plain_parameters(
     shape: tuple[int, ...], format: Format, scale: Any, zero_point: Any, axis: Any, block_size: Any
 ) -> Parameters | None:
     """Copies of parameters that are here already, in their final form, with positive scales.
 
     Block scales are too many to send to the host and back. Any others get None, and go that way.
     """
-    if not is_device_array(scale):
+    if not is_device_array(scale) or (zero_point is not None and format.codec != "integer"):
         return None
     scale_shape = as_device_array(scale, "scale").shape
     axis, block_size = checks.check_given_grouping(shape, scale_shape, axis, block_size)
@@ -96,51 +95,43 @@ def adopt_parameters(
         if not is_device_array(value):
             return None
         array = as_device_array(value, name)
-        fits = (array.shape, array.dtype, array.device.id) == (expected, dtype, here)
+        fits = (array.shape, array.dtype, array.device.id) == (expected, _device_type(dtype), here)
         return _copy(array) if fits else None
 
-    scales = adopted(scale, "scale", scale_type(format))
-    zeros = adopted(zero_point, "zero_point", code_type(format))
+    scales = adopted(scale, "scale", format.scale_dtype)
+    zeros = adopted(zero_point, "zero_point", format.dtype)
     if scales is None or (zeros is None and zero_point is not None):
         return None
     usable = quantization.are_usable(scales, zeros, format, device_empty)
     return Parameters(scales, zeros, axis, block_size) if usable else None
 
 
-def encode(
-    values: DeviceArray, format: Format, parameters: Parameters, saturate: bool
-) -> DeviceArray:
-    """The packed codes for parameters on the current device."""
-    data = _allocate_codes(values.size, format)
-    if values.size:
-        layout = layout_of(values.shape, parameters.axis, parameters.block_size)
-        quantization.encode(_buffers(values, data, parameters), format, layout, saturate)
-    return data
+def allocate(shape: tuple[int, ...], dtype: DTypeLike) -> DeviceArray:
+    return device_empty(shape, _device_type(dtype))
+
+
+def allocate_codes(count: int, format: Format) -> DeviceArray:
+    size = format.packed_bytes(count)
+    return device_empty(size + -size % quantization.CODE_PADDING, np.uint8)[:size]
+
+
+def encode(arrays: TensorArrays, format: Format, layout: Layout, saturate: bool) -> None:
+    quantization.encode(quantization.DeviceBuffers(*arrays), format, layout, saturate)
+
+
+def decode(arrays: TensorArrays, format: Format, layout: Layout) -> None:
+    quantization.decode(quantization.DeviceBuffers(*arrays), format, layout)
 
 
 def fit_and_encode(
-    values: DeviceArray,
-    format: Format,
-    axis: int | None,
-    block_size: int | None,
-    symmetric: bool,
-    search: bool,
-) -> tuple[DeviceArray, Parameters]:
-    """The packed codes of an array with elements, and the parameters found for them."""
-    layout = layout_of(values.shape, axis, block_size)
-    tensor_scale = None
-    if format.has_tensor_scale:
-        tensor_scale = quantization.find_tensor_scale(values, format, device_empty)
-        if tensor_scale is None:
-            checks.reject_non_finite(values.get())
-    data = _allocate_codes(values.size, format)
-    scale = device_empty(layout.scale_shape, scale_type(format))
-    zeros = None if symmetric and format.signed else device_empty(scale.shape, code_type(format))
-    parameters = Parameters(scale, zeros, axis, block_size, tensor_scale)
-    buffers = _buffers(values, data, parameters)
-    if not quantization.fit_and_encode(buffers, format, layout, symmetric, search, device_empty):
-        checks.reject_non_finite(values.get())
-    return data, parameters
+    arrays: TensorArrays, format: Format, layout: Layout, symmetric: bool, mse: bool
+) -> bool:
+    buffers = quantization.DeviceBuffers(*arrays)
+    return quantization.fit_and_encode(buffers, format, layout, symmetric, mse, device_empty)
+
+
+def find_tensor_scale(values: DeviceArray, format: Format) -> np.float32 | None:
+    return quantization.find_tensor_scale(values, format, device_empty)
 
 
 def as_output(out: Any, data: DeviceArray) -> DeviceArray:
@@ -158,58 +149,33 @@ def as_output(out: Any, data: DeviceArray) -> DeviceArray:
     return array
 
 
-def decode(data: DeviceArray, format: Format, parameters: Parameters, out: DeviceArray) -> None:
-    """Fill `out`, which may have any strides and may overlap the inputs."""
-    if not out.size:
-        return
-    inputs = (part for part in (data, parameters.scale, parameters.zero_point) if part is not None)
-    direct = _is_dense(out) and not any(_overlap(out, part) for part in inputs)
-    result = out if direct else device_empty(out.shape, out.dtype)
-    layout = layout_of(out.shape, parameters.axis, parameters.block_size)
-    quantization.decode(_buffers(result, data, parameters), format, layout)
-    if not direct:
-        _assign(out, result)
+def can_write(out: DeviceArray, inputs: list[DeviceArray]) -> bool:
+    start, stop = out.data.ptr, out.data.ptr + out.nbytes
+    overlaps = (start < part.data.ptr + part.nbytes and part.data.ptr < stop for part in inputs)
+    return _is_dense(out) and not any(overlaps)
 
 
 def unpack(data: DeviceArray, format: Format, shape: tuple[int, ...]) -> DeviceArray:
     """The codes in `data`: a view of it where they fill whole bytes."""
     if format.codes_per_byte == 1:
-        return data.view(code_type(format)).reshape(shape)
+        return data.view(_device_type(format.dtype)).reshape(shape)
     with on_device_of(data):
-        codes = device_empty(shape, code_type(format))
+        codes = allocate(shape, format.dtype)
         quantization.unpack(data, codes, format)
         return codes
-
-
-def _buffers(
-    values: DeviceArray, data: DeviceArray, given: Parameters
-) -> quantization.DeviceBuffers:
-    return quantization.DeviceBuffers(
-        values, data, given.scale, given.zero_point, given.tensor_scale
-    )
-
-
-def _allocate_codes(count: int, format: Format) -> DeviceArray:
-    size = format.packed_bytes(count)
-    return device_empty(size + -size % quantization.CODE_PADDING, np.uint8)[:size]
 
 
 def _is_dense(array: DeviceArray) -> bool:
     return bool(array.flags.c_contiguous and array.data.ptr % WIDEST == 0)
 
 
-def _overlap(a: DeviceArray, b: DeviceArray) -> bool:
-    """For contiguous arrays."""
-    return bool(a.data.ptr < b.data.ptr + b.nbytes and b.data.ptr < a.data.ptr + a.nbytes)
-
-
 def _copy(array: DeviceArray) -> DeviceArray:
     copy = device_empty(array.shape, array.dtype)
-    _assign(copy, array)
+    assign(copy, array)
     return copy
 
 
-def _assign(target: DeviceArray, source: DeviceArray) -> None:
+def assign(target: DeviceArray, source: DeviceArray) -> None:
     """Copy as integers: CuPy's own kernels flush subnormals, and need more headers for bfloat16."""
     integers = f"u{source.itemsize}" if source.dtype in FLOAT_TYPES else source.dtype
     cupy().copyto(target.view(integers), source.view(integers))

@@ -1,30 +1,24 @@
 """`quantize` and `dequantize`."""
 
 from contextlib import suppress
+from types import ModuleType
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from jitcore.cpu import measuring, quantization
+from jitcore.cpu import measuring
 from jitcore.cpu.quantization import TensorArrays
-from jitcore.cuda.device import DeviceArray, is_device_array, on_device_of
+from jitcore.cuda.device import is_device_array, on_device_of
 from jitcore.errors import InvalidType, InvalidValue
 from jitcore.formats import FLOAT_TYPES, Array, Format, Layout, layout_of
-from jitcore.formats.scaling import fit_tensor_scale
-from jitcore.memory import default_pool
-from jitcore.memory.device import device_empty
-from jitcore.quant import checks, device
+from jitcore.quant import checks, device, host
 from jitcore.quant.checks import Parameters
-from jitcore.quant.inputs import as_floats
 from jitcore.quant.tensor import QuantizedTensor
+from jitcore.support.arrays import check_flag
 
 Method: TypeAlias = Literal["minmax", "mse"]
-
-
-def allocate(shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
-    """Uninitialized memory for a result. Every output on the host comes from here."""
-    return default_pool().empty(shape, dtype)
+Backend: TypeAlias = ModuleType  # `host` or `device`
 
 
 def quantize(
@@ -63,36 +57,49 @@ def quantize(
         ValueError: An argument is unfit, or scales are to be found and `x` is not finite.
         TypeError: An argument has the wrong type or dtype.
     """
-    on_device = is_device_array(x)
-    values = device.as_floats(x, "x") if on_device else as_floats(x, "x")
-    row = checks.check_format(format)
+    options = format, axis, block_size, symmetric, method, scale, zero_point, saturate
+    if not is_device_array(x):
+        return _quantize(host, host.as_floats(x, "x"), *options)
+    values = device.as_floats(x, "x")
+    with on_device_of(values):
+        return _quantize(device, values, *options)
+
+
+def _quantize(
+    backend: Backend,
+    values: Array,
+    name: Any,
+    axis: Any,
+    block_size: Any,
+    symmetric: Any,
+    method: Any,
+    scale: Any,
+    zero_point: Any,
+    saturate: Any,
+) -> QuantizedTensor:
+    format = checks.check_format(name)
     if not isinstance(method, str) or method not in ("minmax", "mse"):
         raise InvalidValue(f"unknown method {method!r}; choose 'minmax' or 'mse'")
-    symmetric = _check_symmetric(symmetric, row)
-    saturate = _check_saturate(saturate, row)
-    axis, block_size = checks.default_blocks(values.shape, row, axis, block_size)
+    symmetric = _check_symmetric(symmetric, format)
+    saturate = _check_saturate(saturate, format)
+    axis, block_size = checks.default_blocks(values.shape, format, axis, block_size)
     if scale is not None:
-        if row.has_tensor_scale:
-            raise InvalidValue(
-                f"{row.name} finds its two levels of scales together; drop scale=, or quantize to "
-                f"{row.dtype.name} with their product as scale and block_size={row.block_size}"
-            )
-        with_given = _with_given_on_device if on_device else _with_given
-        return with_given(
-            values, row, (scale, zero_point, axis, block_size), symmetric, method, saturate
-        )
+        given = scale, zero_point, axis, block_size
+        return _with_given(backend, values, format, given, symmetric, method, saturate)
     if zero_point is not None:
         raise InvalidValue("zero_point was given without scale; pass both, or neither to find them")
     axis, block_size = checks.check_grouping(values.shape, axis, block_size)
-    is_symmetric = row.signed if symmetric is None else symmetric
-    with_found = _with_found_on_device if on_device else _with_found
-    return with_found(values, row, axis, block_size, is_symmetric, search=method == "mse")
+    symmetric = format.signed if symmetric is None else symmetric
+    if values.size:
+        return _with_found(backend, values, format, axis, block_size, symmetric, method == "mse")
+    empty = _empty_tensor(values.shape, format, axis, block_size, symmetric)
+    return empty if backend is host else empty.to_device()
 
 
 def _check_symmetric(value: Any, format: Format) -> bool | None:
     if value is None:
         return None
-    symmetric = checks.check_flag(value, "symmetric", "True, False or None")
+    symmetric = check_flag(value, "symmetric", "True, False or None")
     if not symmetric and format.codec != "integer":
         raise InvalidValue(
             f"symmetric=False needs a zero point, and {format.name} has none; drop it, or use an "
@@ -104,7 +111,7 @@ def _check_symmetric(value: Any, format: Format) -> bool | None:
 def _check_saturate(value: Any, format: Format) -> bool:
     if type(value) is int and value in (0, 1):  # as ONNX's attribute is
         value = bool(value)
-    if checks.check_flag(value, "saturate"):
+    if check_flag(value, "saturate"):
         return True
     if format.codec != "float" or format.block_size is not None:
         raise InvalidValue(
@@ -124,14 +131,8 @@ def _check_given(given: Parameters, format: Format, symmetric: bool | None, meth
         checks.require(zeros == format.middle, zeros, "zero_point", expected)
 
 
-def _for_encoding(parameters: Parameters, format: Format, zero_point: Any) -> Parameters:
-    """ONNX adds the zero point of a float4, if there is one. That turns -0 into 0."""
-    if zero_point is None or format.codec != "float" or format.bits != 4:
-        return parameters
-    return parameters._replace(zero_point=np.zeros(parameters.scale.shape, format.dtype))
-
-
 def _with_given(
+    backend: Backend,
     values: Array,
     format: Format,
     given: tuple[Any, Any, Any, Any],
@@ -139,89 +140,64 @@ def _with_given(
     method: str,
     saturate: bool,
 ) -> QuantizedTensor:
+    if format.has_tensor_scale:
+        raise InvalidValue(
+            f"{format.name} finds its two levels of scales together; drop scale=, or quantize to "
+            f"{format.dtype.name} with their product as scale and block_size={format.block_size}"
+        )
     plain = method == "minmax" and not symmetric
-    parameters = checks.plain_parameters(format, *given) if plain else None
+    parameters = backend.plain_parameters(values.shape, format, *given) if plain else None
     if parameters is None:
-        parameters = checks.check_parameters(values.shape, format, *given)
-        _check_given(parameters, format, symmetric, method)
-    data = allocate(format.packed_bytes(values.size), np.uint8)
+        checked = backend.check_parameters(values.shape, format, *given)
+        _check_given(checked, format, symmetric, method)
+        parameters = backend.adopt(checked, format)
+    zero_point = parameters.zero_point
+    if given[1] is not None and format.codec == "float" and format.bits == 4:
+        # ONNX adds the zero point of a float4, if there is one. That turns -0 into 0.
+        zero_point = backend.allocate(parameters.scale.shape, format.dtype)
+        zero_point.fill(0)
+    data = backend.allocate_codes(values.size, format)
     if values.size:
-        zero_point = _for_encoding(parameters, format, given[1]).zero_point
         layout = layout_of(values.shape, parameters.axis, parameters.block_size)
         arrays = TensorArrays(values, data, parameters.scale, zero_point)
-        quantization.encode(arrays, format, layout, saturate)
+        backend.encode(arrays, format, layout, saturate)
     return QuantizedTensor._trusted(data, format, values.shape, parameters)
 
 
 def _with_found(
+    backend: Backend,
     values: Array,
     format: Format,
     axis: int | None,
     block_size: int | None,
     symmetric: bool,
-    search: bool,
+    mse: bool,
 ) -> QuantizedTensor:
-    layout = layout_of(values.shape, axis, block_size)
-    data = allocate(format.packed_bytes(values.size), np.uint8)
-    scale = allocate(layout.scale_shape, format.scale_dtype)
-    zero_point = None if symmetric and format.signed else allocate(scale.shape, format.dtype)
-    tensor_scale = _find_tensor_scale(values, format) if format.has_tensor_scale else None
-    if values.size:
-        arrays = TensorArrays(values, data, scale, zero_point, tensor_scale)
-        if not quantization.fit_and_encode(arrays, format, layout, symmetric, search):
-            checks.reject_non_finite(values)
-    else:  # as for groups of zeros
-        scale.fill(1)
-        if zero_point is not None:
-            zero_point.fill(format.middle if symmetric else format.lowest)
-    parameters = Parameters(scale, zero_point, axis, block_size, tensor_scale)
+    layout, tensor_scale = layout_of(values.shape, axis, block_size), None
+    if format.has_tensor_scale:
+        tensor_scale = backend.find_tensor_scale(values, format)
+        if tensor_scale is None:
+            checks.reject_non_finite(device.to_host(values, "x"))
+    data = backend.allocate_codes(values.size, format)
+    scale = backend.allocate(layout.scale_shape, format.scale_dtype)
+    zeros = None if symmetric and format.signed else backend.allocate(scale.shape, format.dtype)
+    arrays = TensorArrays(values, data, scale, zeros, tensor_scale)
+    if not backend.fit_and_encode(arrays, format, layout, symmetric, mse):
+        checks.reject_non_finite(device.to_host(values, "x"))
+    parameters = Parameters(scale, zeros, axis, block_size, tensor_scale)
     return QuantizedTensor._trusted(data, format, values.shape, parameters)
 
 
-def _find_tensor_scale(values: Array, format: Format) -> np.float32:
-    largest = quantization.largest_magnitude(values) if values.size else 0.0
-    if not np.isfinite(largest):
-        checks.reject_non_finite(values)
-    return fit_tensor_scale(largest, format)
-
-
-def _with_given_on_device(
-    values: DeviceArray,
-    format: Format,
-    given: tuple[Any, Any, Any, Any],
-    symmetric: bool | None,
-    method: str,
-    saturate: bool,
+def _empty_tensor(
+    shape: tuple[int, ...], format: Format, axis: int | None, block: int | None, symmetric: bool
 ) -> QuantizedTensor:
-    zero_point, integer = given[1], format.codec == "integer"
-    with on_device_of(values):
-        plain = method == "minmax" and not symmetric and (integer or zero_point is None)
-        parameters = device.adopt_parameters(values.shape, format, *given) if plain else None
-        if parameters is None:
-            checked = device.check_on_host(values.shape, format, *given)
-            _check_given(checked, format, symmetric, method)
-            parameters = device.parameters_to_device(
-                _for_encoding(checked, format, zero_point), format
-            )
-        data = device.encode(values, format, parameters, saturate)
-    kept = parameters if integer else parameters._replace(zero_point=None)
-    return QuantizedTensor._trusted(data, format, values.shape, kept)
-
-
-def _with_found_on_device(
-    values: DeviceArray,
-    format: Format,
-    axis: int | None,
-    block_size: int | None,
-    symmetric: bool,
-    search: bool,
-) -> QuantizedTensor:
-    options = format, axis, block_size, symmetric, search
-    with on_device_of(values):
-        if not values.size:
-            return _with_found(np.empty(values.shape, np.float32), *options).to_device()
-        data, parameters = device.fit_and_encode(values, *options)
-    return QuantizedTensor._trusted(data, format, values.shape, parameters)
+    """A tensor without elements. Any groups that it has get the parameters of zeros."""
+    scale = np.ones(layout_of(shape, axis, block).scale_shape, format.scale_dtype)
+    zero = format.middle if symmetric else format.lowest
+    zeros = None if symmetric and format.signed else np.full(scale.shape, zero, format.dtype)
+    tensor_scale = np.float32(1) if format.has_tensor_scale else None
+    parameters = Parameters(scale, zeros, axis, block, tensor_scale)
+    return QuantizedTensor._trusted(host.allocate_codes(0, format), format, shape, parameters)
 
 
 def dequantize(
@@ -243,20 +219,28 @@ def dequantize(
             f"q must be a QuantizedTensor, got {type(q).__name__}; wrap bare codes with "
             "QuantizedTensor.from_codes"
         )
-    if q._on_device:
-        return _dequantize_on_device(q, dtype, out)  # type: ignore[no-any-return]
+    if not q._on_device:
+        return _dequantize(host, q, dtype, out)
+    with on_device_of(q.data):
+        return _dequantize(device, q, dtype, out)
+
+
+def _dequantize(
+    backend: Backend, q: QuantizedTensor, dtype: DTypeLike | None, out: Array | None
+) -> Array:
     if out is None:
-        result = allocate(q.shape, np.float32 if dtype is None else _check_dtype(dtype, "dtype"))
+        kind = np.float32 if dtype is None else _check_dtype(dtype, "dtype")
+        out = target = result = backend.allocate(q.shape, kind)
     else:
-        _check_host_out(out, q.shape, dtype)
-        inputs = (part for part in (q.data, q.scale, q.zero_point) if part is not None)
-        direct = out.flags.c_contiguous and not any(np.may_share_memory(out, a) for a in inputs)
-        result = out if direct else allocate(q.shape, out.dtype)
+        target = backend.as_output(out, q.data)
+        _check_out(target, q.shape, dtype)
+        inputs = [part for part in (q.data, q.scale, q.zero_point) if part is not None]
+        direct = backend.can_write(target, inputs)
+        result = target if direct else backend.allocate(q.shape, target.dtype)
     if result.size:
-        quantization.decode(*_kernel_arguments(result, q))
-    if out is None or out is result:
-        return result
-    out[...] = result
+        backend.decode(*_kernel_arguments(result, q))
+        if result is not target:
+            backend.assign(target, result)
     return out
 
 
@@ -275,33 +259,12 @@ def _kernel_arguments(values: Array, q: QuantizedTensor) -> tuple[TensorArrays, 
     return TensorArrays(values, q.data, q.scale, q.zero_point, q.tensor_scale), q._format, layout
 
 
-def _dequantize_on_device(q: QuantizedTensor, dtype: DTypeLike | None, out: Any) -> DeviceArray:
-    with on_device_of(q.data):
-        if out is None:
-            kind = np.float32 if dtype is None else _check_dtype(dtype, "dtype")
-            out = target = device_empty(q.shape, kind)
-        else:
-            target = device.as_output(out, q.data)
-            _check_out(target, q.shape, dtype)
-        device.decode(q.data, q._format, q._parameters, target)
-    return out
-
-
 def _check_dtype(dtype: Any, name: str) -> np.dtype[Any]:
     with suppress(TypeError, ValueError):
         resolved: np.dtype[Any] = np.dtype(dtype)
         if resolved in FLOAT_TYPES:
             return resolved
     raise InvalidType(f"{name} must be one of {', '.join(FLOAT_TYPES.values())}, got {dtype!r}")
-
-
-def _check_host_out(out: Any, shape: tuple[int, ...], dtype: DTypeLike | None) -> None:
-    if not isinstance(out, np.ndarray):
-        remedy = "; to fill a CUDA array, pass q.to_device()" if is_device_array(out) else ""
-        raise InvalidType(f"out must be a NumPy array, got {type(out).__name__}{remedy}")
-    _check_out(out, shape, dtype)
-    if not out.flags.writeable:
-        raise InvalidValue("out is read-only; pass a writable array")
 
 
 def _check_out(out: Any, shape: tuple[int, ...], dtype: DTypeLike | None) -> None:

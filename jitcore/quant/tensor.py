@@ -15,12 +15,11 @@ from jitcore.quant.checks import (
     Parameters,
     check_codes,
     check_format,
-    check_integer,
     check_parameters,
     check_tensor_scale,
     default_blocks,
 )
-from jitcore.support.arrays import as_array
+from jitcore.support.arrays import as_array, check_integer
 
 
 class QuantizedTensor:
@@ -59,16 +58,20 @@ class QuantizedTensor:
                 f"of shape {self._shape} pack into uint8 of shape ({size},); for unpacked codes "
                 "use QuantizedTensor.from_codes"
             )
+        self._set_parameters(scale, zero_point, axis, block_size, tensor_scale)
+
+    def _set_parameters(
+        self, scale: Any, zero_point: Any, axis: Any, block_size: Any, tensor_scale: Any
+    ) -> None:
+        """Check them against the codes, and keep copies where those are."""
         overall = check_tensor_scale(device.to_host(tensor_scale, "tensor_scale"), self._format)
         grouping = default_blocks(self._shape, self._format, axis, block_size)
         given = self._shape, self._format, scale, zero_point, *grouping
         if self._on_device:
             with on_device_of(self._data):
-                plain = zero_point is None or self._format.codec == "integer"
-                parameters = device.adopt_parameters(*given) if plain else None
+                parameters = device.plain_parameters(*given)
                 if parameters is None:
-                    checked = device.check_on_host(*given)
-                    parameters = device.parameters_to_device(checked, self._format)
+                    parameters = device.adopt(device.check_parameters(*given), self._format)
         else:
             parameters = check_parameters(*given)
         self._parameters: Parameters = parameters._replace(tensor_scale=overall)
@@ -100,31 +103,22 @@ class QuantizedTensor:
         that are stored in a byte, may be any floats of exactly their values, or their bits as
         uint8. `tensor_scale` is for nvfp4, which needs it.
         """
-        if is_device_array(codes):
-            source = as_device_array(codes, "codes")
-            on_host = cls.from_codes(
-                device.to_host(source, "codes"),
-                device.to_host(scale, "scale"),
-                zero_point=device.to_host(zero_point, "zero_point"),
-                axis=axis,
-                block_size=block_size,
-                format=format,
-                tensor_scale=tensor_scale,
-            )
-            with on_device_of(source):
-                return on_host.to_device()
-        array = as_array(codes, "codes")
+        source = as_device_array(codes, "codes") if is_device_array(codes) else None
+        array = as_array(codes, "codes") if source is None else device.to_host(source, "codes")
         if format is None and array.dtype.name not in FORMATS:
             raise InvalidType(
                 f"codes have dtype {array.dtype}, which is not a format; pass format=, "
                 f"one of {', '.join(FORMATS)}"
             )
         row = check_format(array.dtype if format is None else format)
-        overall = check_tensor_scale(device.to_host(tensor_scale, "tensor_scale"), row)
-        grouping = default_blocks(array.shape, row, axis, block_size)
-        parameters = check_parameters(array.shape, row, scale, zero_point, *grouping)
         data = pack(check_codes(array, row, "codes"), row)
-        return cls._trusted(data, row, array.shape, parameters._replace(tensor_scale=overall))
+        if source is not None:
+            with on_device_of(source):
+                data = device_copy(data)
+        self = cls.__new__(cls)
+        self._data, self._format, self._shape = data, row, array.shape
+        self._set_parameters(scale, zero_point, axis, block_size, tensor_scale)
+        return self
 
     def codes(self) -> Array:
         """The codes unpacked, in the tensor's shape and the format's dtype.
@@ -145,7 +139,7 @@ class QuantizedTensor:
     def to_device(self) -> Self:
         """A copy on the current CUDA device. Raises GpuUnavailable if there is none."""
         host = self.to_host()
-        parameters = device.parameters_to_device(host._parameters, self._format)
+        parameters = device.adopt(host._parameters, self._format)
         return self._trusted(device_copy(host._data), self._format, self._shape, parameters)
 
     @property

@@ -1,6 +1,8 @@
-"""Turning what a user passes into a NumPy array, without a copy where that is possible."""
+"""Reading what a user passes: an integer, a flag, or a NumPy array without a copy if possible."""
 
 import ctypes
+import operator
+from contextlib import suppress
 from typing import Any
 
 import ml_dtypes
@@ -18,6 +20,19 @@ _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
+
+
+def check_integer(value: Any, name: str, choices: str = "an integer") -> int:
+    if not isinstance(value, bool):
+        with suppress(TypeError):
+            return operator.index(value)
+    raise InvalidType(f"{name} must be {choices}, got {value!r}")
+
+
+def check_flag(value: Any, name: str, choices: str = "True or False") -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise InvalidType(f"{name} must be {choices}, got {value!r}")
+    return bool(value)
 
 
 def as_array(value: Any, name: str) -> NDArray[Any]:

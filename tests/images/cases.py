@@ -11,7 +11,7 @@ import numpy as np
 from jitcore import to_float
 from jitcore.cpu.images import geometry
 from jitcore.images import functions
-from tests.cpu.kit import eager_threads
+from tests.cpu.kit import eager_threads, guarded_outputs
 
 SENTINEL, GUARD = 0xA5, 64
 DTYPES = [np.float32, np.float16, ml_dtypes.bfloat16]
@@ -49,22 +49,6 @@ def assert_same_bits(actual, expected):
 
 def assert_matches_reference(backend, images, **options):
     assert_same_bits(backend.to_float(images, **options), reference(images, **options))
-
-
-@contextmanager
-def guarded_outputs():
-    """Outputs start as garbage, between sentinels that must survive."""
-    blocks = []
-
-    def allocate(shape, dtype):
-        size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-        blocks.append(np.full(size + 2 * GUARD, SENTINEL, np.uint8))
-        return blocks[-1][GUARD:-GUARD].view(dtype).reshape(shape)
-
-    with mock.patch.object(functions, "allocate", allocate):
-        yield
-    for block in blocks:
-        assert (block[:GUARD] == SENTINEL).all() and (block[-GUARD:] == SENTINEL).all()
 
 
 @contextmanager

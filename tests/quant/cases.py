@@ -11,30 +11,13 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
+from jitcore import DevicePool
 from jitcore.cpu.quantization import launch
 from jitcore.cuda.device import cupy
 from jitcore.formats import FORMATS, Format, layout_of, pack, reference, scaling
-from jitcore.quant import dequantize, device, functions, quantize
-from tests.cpu.kit import eager_threads
+from jitcore.quant import dequantize, quantize
+from tests.cpu.kit import GUARD, SENTINEL, eager_threads, guarded_outputs
 from tests.cuda.fixtures import simulation
-
-SENTINEL, GUARD = 0xA5, 64
-
-
-@contextmanager
-def guarded_outputs():
-    """Outputs start as garbage, between sentinels that must survive."""
-    blocks = []
-
-    def allocate(shape, dtype):
-        size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-        blocks.append(np.full(size + 2 * GUARD, SENTINEL, np.uint8))
-        return blocks[-1][GUARD:-GUARD].view(dtype).reshape(shape)
-
-    with mock.patch.object(functions, "allocate", allocate):
-        yield
-    for block in blocks:
-        assert (block[:GUARD] == SENTINEL).all() and (block[-GUARD:] == SENTINEL).all()
 
 
 @contextmanager
@@ -42,15 +25,12 @@ def guarded_device_memory():
     """The same on a device, for scratch arrays too. The pool's rounding would hide an overrun."""
     blocks = []
 
-    def allocate(shape, dtype):
+    def empty(pool, shape, dtype):
         size = int(np.prod(shape)) * np.dtype(dtype).itemsize
         blocks.append(cupy().asarray(np.full(size + 2 * GUARD, SENTINEL, np.uint8)))
         return cupy().ndarray(shape, dtype, blocks[-1][GUARD:].data)
 
-    with (
-        mock.patch.object(functions, "device_empty", allocate),
-        mock.patch.object(device, "device_empty", allocate),
-    ):
+    with mock.patch.object(DevicePool, "empty", empty):
         yield
     for block in (block.get() for block in blocks):
         assert (block[:GUARD] == SENTINEL).all() and (block[-GUARD:] == SENTINEL).all()
