@@ -14,11 +14,11 @@ from jitcore.cpu import Address, CpuKernel, Function, emitter, kernel, kernel_te
 from jitcore.cpu.floats import FLOATS
 from jitcore.cpu.intrinsics import invoke
 from jitcore.cpu.kernels import KernelSource
-from jitcore.cpu.quantization.job import SweepJob, TensorArrays, job_for
+from jitcore.cpu.quantization.job import SweepJob, job_for
 from jitcore.cpu.quantization.sweeps import decoder, prefetch
 from jitcore.cpu.quantization.walks import Groups, Step, walk_codes
 from jitcore.cpu.simd import F32, F64, LANES, Pointer, Value, bits_of, loop
-from jitcore.formats import FLOAT_TYPES, Array, Format, Layout
+from jitcore.formats import FLOAT_TYPES, Array, Format, Layout, TensorArrays
 
 _PIECE = 1 << 19
 _LEAST_PIECE = 1 << 15

@@ -7,6 +7,7 @@ import numpy as np
 from jitcore.cuda.device import DeviceArray, cupy, current_device, on_device, on_device_of
 from jitcore.cuda.streams import current_stream, on_stream
 from jitcore.formats import Array
+from jitcore.support.strides import reach
 
 DEVICE_GRANULE = 512  # CuPy rounds every request up to a multiple of this
 _MEMORY_ALLOCATION = 2  # the cudaError_t for running out of memory
@@ -63,6 +64,17 @@ def device_array(
     module = cupy()
     memory = module.cuda.UnownedMemory(address, nbytes, owner, current_device())
     return module.ndarray(shape, dtype, module.cuda.MemoryPointer(memory, 0), order=order)
+
+
+def overlaps(target: DeviceArray, others: list[DeviceArray]) -> bool:
+    """By address, since two DLPack imports of one buffer do not know of each other."""
+    low, high = _bounds(target)
+    return any(start < high and low < end for start, end in map(_bounds, others))
+
+
+def _bounds(array: DeviceArray) -> tuple[int, int]:
+    before, after = reach(array.shape, array.strides, array.itemsize)
+    return array.data.ptr - before, array.data.ptr + after
 
 
 def download(array: DeviceArray) -> Array:

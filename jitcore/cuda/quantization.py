@@ -5,7 +5,7 @@ codes are aligned to 16 bytes, and codes that are to be written are padded to `C
 """
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -22,7 +22,7 @@ from jitcore.cuda.tiling import (
     plan_for,
     shares_bytes,
 )
-from jitcore.formats import FLOAT_TYPES, FORMATS, Format, Layout, layout_of, scaling
+from jitcore.formats import FLOAT_TYPES, FORMATS, Format, Layout, TensorArrays, layout_of
 
 Allocate: TypeAlias = Callable[[int, Any], DeviceArray]
 
@@ -31,47 +31,33 @@ _SEARCH_BYTES = 16  # the kernels' struct Search
 _TYPE_NUMBERS = {dtype: number for number, dtype in enumerate(FLOAT_TYPES)}
 
 
-class DeviceBuffers(NamedTuple):
-    values: DeviceArray
-    codes: DeviceArray
-    scale: DeviceArray
-    zero_point: DeviceArray | None
-    tensor_scale: np.float32 | None = None
-
-    @property
-    def typed_values(self) -> tuple[DeviceArray, int]:
-        return self.values, _TYPE_NUMBERS[self.values.dtype]
-
-
-def encode(buffers: DeviceBuffers, format: Format, layout: Layout, saturate: bool = True) -> None:
+def encode(arrays: TensorArrays, format: Format, layout: Layout, saturate: bool = True) -> None:
     """Write the codes of the values, with the scales and zero points given."""
-    outputs = _prepared_codes(buffers, format, layout)
-    arguments = *buffers.typed_values, *outputs, buffers.scale, buffers.zero_point
-    row = structs.row(format, buffers.tensor_scale, saturate)
+    outputs = _prepared_codes(arrays, format, layout)
+    arguments = *_with_type(arrays.values), *outputs, arrays.scale, arrays.zero_point
+    row = structs.row(format, arrays.tensor_scale, saturate)
     _launch_tiled("encode.cu", "encode", plan_for(layout), row, *arguments)
 
 
-def decode(buffers: DeviceBuffers, format: Format, layout: Layout) -> None:
+def decode(arrays: TensorArrays, format: Format, layout: Layout) -> None:
     """Write the values of the codes."""
     # One store for each vector, so that a warp fills whole sectors at once.
-    plan = plan_for(layout, WIDTH if buffers.values.itemsize == 2 else NARROW_WIDTH)
-    arguments = *buffers.typed_values, buffers.codes, buffers.scale, buffers.zero_point
-    _launch_tiled(
-        "decode.cu", "decode", plan, structs.row(format, buffers.tensor_scale), *arguments
-    )
+    plan = plan_for(layout, WIDTH if arrays.values.itemsize == 2 else NARROW_WIDTH)
+    arguments = *_with_type(arrays.values), arrays.codes, arrays.scale, arrays.zero_point
+    _launch_tiled("decode.cu", "decode", plan, structs.row(format, arrays.tensor_scale), *arguments)
 
 
-def find_tensor_scale(values: DeviceArray, format: Format, allocate: Allocate) -> np.float32 | None:
-    """The scale over all blocks, or None if a value is not finite. This waits."""
+def largest_magnitude(values: DeviceArray, allocate: Allocate) -> float:
+    """As a float32. It is not finite if any value is not. This waits."""
     reach, plan = _zeros(allocate, 1, np.uint32), plan_for(layout_of((values.size,), None, None))
-    arguments = values, _TYPE_NUMBERS[values.dtype], reach, reach, True
-    _launch_tiled("totals.cu", "ranges", plan, structs.row(format), *arguments)
-    largest = reach.get().view(np.float32)[0]
-    return scaling.fit_tensor_scale(largest, format) if np.isfinite(largest) else None
+    arguments = *_with_type(values), reach, reach, True
+    row = structs.row(FORMATS["nvfp4"])  # any would do; this one is compiled for the caller anyway
+    _launch_tiled("totals.cu", "ranges", plan, row, *arguments)
+    return float(reach.get().view(np.float32)[0])
 
 
 def fit_and_encode(
-    buffers: DeviceBuffers,
+    arrays: TensorArrays,
     format: Format,
     layout: Layout,
     symmetric: bool,
@@ -80,11 +66,11 @@ def fit_and_encode(
 ) -> bool:
     """Write scales, zero points and codes, and wait. Return False if a value is not finite."""
     failed = _zeros(allocate, 1, np.uint32)
-    values, parameters = buffers.typed_values, (buffers.scale, buffers.zero_point)
-    row, trials = structs.row(format, buffers.tensor_scale), structs.trials(format)
+    values, parameters = _with_type(arrays.values), (arrays.scale, arrays.zero_point)
+    row, trials = structs.row(format, arrays.tensor_scale), structs.trials(format)
     arguments: tuple[Any, ...]
     if plan := one_pass_plan(layout):
-        outputs = *_prepared_codes(buffers, format, layout), *parameters
+        outputs = *_prepared_codes(arrays, format, layout), *parameters
         arguments = *values, *outputs, symmetric, failed, trials
         _launch_tiled("quantize.cu", "quantize", plan, row, *arguments, SEARCH=searching)
         return not failed.get()[0]
@@ -98,11 +84,11 @@ def fit_and_encode(
     if searching:
         totals = _zeros(allocate, groups, np.uint64)
         for trial in range(trials.total):
-            arguments = *values, searches, buffers.zero_point, trial, totals, trials
+            arguments = *values, searches, arrays.zero_point, trial, totals, trials
             _launch_tiled("totals.cu", "errors", plan, row, *arguments)
-            arguments = totals, searches, buffers.scale, trial, layout.group_size, trials
+            arguments = totals, searches, arrays.scale, trial, layout.group_size, trials
             _for_groups("keep_best_scales", groups, row, *arguments)
-    encode(buffers, format, layout)
+    encode(arrays, format, layout)
     return not failed.get()[0]
 
 
@@ -176,12 +162,16 @@ def _with_codec(
 
 
 def _prepared_codes(
-    buffers: DeviceBuffers, format: Format, layout: Layout
+    arrays: TensorArrays, format: Format, layout: Layout
 ) -> tuple[DeviceArray, bool]:
     """The codes, and whether threads must merge theirs into zeros."""
     if merge := shares_bytes(layout, format):
-        buffers.codes.fill(0)
-    return buffers.codes, merge
+        arrays.codes.fill(0)
+    return arrays.codes, merge
+
+
+def _with_type(values: DeviceArray) -> tuple[DeviceArray, int]:
+    return values, _TYPE_NUMBERS[values.dtype]
 
 
 def _zeros(allocate: Allocate, count: int, dtype: type) -> DeviceArray:

@@ -1,6 +1,6 @@
 """The number formats, how elements share scales, and a plain NumPy reference for both."""
 
-from jitcore.formats.layout import Layout, layout_of
+from jitcore.formats.layout import Layout, TensorArrays, layout_of
 from jitcore.formats.packing import pack, unpack
 from jitcore.formats.table import ALL_FORMATS, FLOAT_TYPES, FORMATS, Array, Format
 
@@ -11,6 +11,7 @@ __all__ = [
     "Array",
     "Format",
     "Layout",
+    "TensorArrays",
     "layout_of",
     "pack",
     "unpack",

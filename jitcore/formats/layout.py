@@ -1,8 +1,20 @@
-"""Which elements of a C-ordered tensor share a scale."""
+"""A C-ordered tensor as every back end gets it: its arrays, and which elements share a scale."""
 
 from functools import lru_cache
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class TensorArrays(NamedTuple):
+    """A tensor's floats and the parts of its quantized form, C-contiguous and on one device."""
+
+    values: Any
+    codes: Any
+    scale: Any
+    zero_point: Any  # or None
+    tensor_scale: np.float32 | None = None
 
 
 class Layout(NamedTuple):

@@ -5,8 +5,9 @@ from typing import Any
 
 from jitcore.cuda.device import DeviceArray, as_device_array, is_device_array, on_device_of
 from jitcore.cuda.images import convert
+from jitcore.cuda.memory import overlaps
 from jitcore.errors import InvalidType, InvalidValue
-from jitcore.images.inputs import UINT8, Sizes, are_alike, checked_plan
+from jitcore.images.inputs import UINT8, are_alike, checked_plan
 from jitcore.memory import device_empty
 from jitcore.support.pixels import Conversion
 
@@ -34,7 +35,7 @@ def to_float_on_device(images: Any, out: Any, *options: Any) -> DeviceArray:
             )
     frames = list(arrays.values())
     with on_device_of(frames[0]):
-        if not are_alike(frames) or (target is not None and _any_overlaps(frames, target)):
+        if not are_alike(frames) or (target is not None and overlaps(target, frames)):
             frames = [_dense_copy(frame) for frame in frames]
         form = None if target is None else (target.shape, target.strides, target.dtype)
         count = len(frames) if listed else None
@@ -75,20 +76,3 @@ def _plan(*arguments: Any) -> Conversion:
     except TypeError:  # the checks will name the option
         return checked_plan(*arguments)
     return _remembered_plan(*arguments)
-
-
-def _any_overlaps(frames: list[DeviceArray], target: DeviceArray) -> bool:
-    """By address, since two DLPack imports of one buffer do not know of each other."""
-    low, high = _bounds(target)
-    return any(start < high and low < end for start, end in map(_bounds, frames))
-
-
-def _bounds(array: DeviceArray) -> tuple[int, int]:
-    address, (low, high) = array.data.ptr, _extreme_offsets(array.shape, array.strides)
-    return address + low, address + high + array.itemsize
-
-
-@lru_cache(maxsize=256)
-def _extreme_offsets(shape: Sizes, strides: Sizes) -> tuple[int, int]:
-    steps = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
-    return sum(step for step in steps if step < 0), sum(step for step in steps if step > 0)

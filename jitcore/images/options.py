@@ -53,6 +53,12 @@ def frozen(value: Any, name: str) -> Numbers:
     return values.astype(np.float64).tobytes()
 
 
+def check_keywords(mean: Any, std: Any, divisor: Any, **others: Any) -> Options:
+    """`check_options` for the keywords of `to_float`."""
+    numbers = frozen(mean, "mean"), frozen(std, "std"), frozen(divisor, "divisor")
+    return check_options(*numbers, **others)
+
+
 def check_options(
     mean: Numbers,
     std: Numbers,
@@ -66,12 +72,12 @@ def check_options(
     divisors, stds = _float32(divisor, "divisor"), _float32(1 if std is None else std, "std")
     if len(divisors) != 1 or divisors[0] <= 0:
         raise InvalidValue(
-            f"divisor must be one number above zero as a float32, got {_shown(divisor)}; "
+            f"divisor must be one number above zero as a float32, got {thawed(divisor)}; "
             "pass 255 for values from 0 to 1, or 1 to leave them unscaled"
         )
     if 0 in stds:
         raise InvalidValue(
-            f"std is {_shown(std)}, which is zero as a float32 at index {stds.index(0)}; "
+            f"std is {thawed(std)}, which is zero as a float32 at index {stds.index(0)}; "
             "pass 1 to leave a channel unscaled"
         )
     swap_rb = check_flag(swap_rb, "swap_rb")
@@ -81,15 +87,16 @@ def check_options(
     return Options(divisors[0], means, stds, last, out_last, swap_rb, _float_type(dtype))
 
 
-def _shown(numbers: Numbers) -> Any:
+def thawed(numbers: Numbers) -> Any:
+    """What `frozen` made, as a number or a list."""
     return np.frombuffer(numbers).tolist() if isinstance(numbers, bytes) else numbers
 
 
 def _float32(numbers: Numbers, name: str) -> tuple[float, ...]:
     with np.errstate(all="ignore"):
-        values = np.array(_shown(numbers), np.float32, ndmin=1)
+        values = np.array(thawed(numbers), np.float32, ndmin=1)
     if not values.size or not np.isfinite(values).all():
-        raise InvalidValue(f"{name} must hold numbers finite as float32, got {_shown(numbers)}")
+        raise InvalidValue(f"{name} must hold numbers finite as float32, got {thawed(numbers)}")
     return tuple(values.tolist())
 
 

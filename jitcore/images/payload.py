@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from numpy.lib.stride_tricks import as_strided
 
 from jitcore.formats import Array
-from jitcore.images.inputs import Sizes
 from jitcore.images.options import Options, plan_for
 from jitcore.support.pixels import Conversion
+from jitcore.support.strides import reach
 
 MOST_WASTE = 4 / 3  # sending the alpha of `rgba[..., :3]` costs less than picking it out
 
@@ -29,7 +29,7 @@ class Payload(NamedTuple):
             return plan.shape[0] if plan.shape else 1
         if plan.channel_axis == 0 or plan.source_strides[0] <= 0:
             return 0
-        first_row_end = self.origin + _reach(plan.shape[1:], plan.source_strides[1:])[1]
+        first_row_end = self.origin + reach(plan.shape[1:], plan.source_strides[1:])[1]
         return max(0, (nbytes - first_row_end) // plan.source_strides[0] + 1)
 
 
@@ -39,7 +39,7 @@ def pack(frames: list[Array], count: int | None, options: Options) -> Payload:
     if not frames[0].size:
         return Payload([], 0, 0, plan_for(options, shape, strides, count))
     ascending: Any = (*(slice(None, None, -1 if stride < 0 else 1) for stride in strides), ...)
-    span = sum(_reach(shape, strides))
+    span = sum(reach(shape, strides))
     if span <= MOST_WASTE * frames[0].size:
         parts = [as_strided(frame[ascending], (span,), (1,), writeable=False) for frame in frames]
     else:  # the gaps are left out, and the order in memory is kept, since that copies fastest
@@ -52,13 +52,7 @@ def pack(frames: list[Array], count: int | None, options: Options) -> Payload:
     plan = plan_for(options, shape, strides, count)
     if count is not None:
         plan = plan._replace(frames=None, source_strides=(parts[0].size, *plan.source_strides[1:]))
-    return Payload(parts, parts[0].size * len(parts), _reach(shape, strides)[0], plan)
-
-
-def _reach(shape: Sizes, strides: Sizes) -> tuple[int, int]:
-    """The bytes that an array spans before its first element, and from that element on."""
-    steps = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
-    return -sum(step for step in steps if step < 0), 1 + sum(step for step in steps if step > 0)
+    return Payload(parts, parts[0].size * len(parts), reach(shape, strides)[0], plan)
 
 
 def pieces(part: Array, limit: int) -> Iterator[Array]:

@@ -9,14 +9,14 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
-import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from jitcore.cuda.device import current_device, device_count
 from jitcore.errors import GpuUnavailable, InvalidType, InvalidValue
-from jitcore.images.options import check_options, frozen
-from jitcore.images.slots import ConversionSettings, DeviceSlot, HostSlot, Slot
+from jitcore.images.options import check_keywords, frozen, thawed
+from jitcore.images.slots import DeviceSlot, HostSlot, Slot
 from jitcore.images.uploading import first_on_device
+from jitcore.support.arrays import check_integer
 
 THREAD_NAME = "jitcore-prefetch"
 JOIN_SECONDS = 5.0  # for a source that is busy when the loop is left; it may never return
@@ -48,23 +48,17 @@ def prefetch(
         device: "cuda" for the current GPU, one such as "cuda:1", or "cpu".
         mean, std, layout, out_layout, divisor, swap_rb, dtype: as in `to_float`.
     """
-    if isinstance(depth, bool) or not isinstance(depth, int | np.integer):
-        raise InvalidType(f"depth must be an integer, got {depth!r}")
-    if depth < 1:
+    if (depth := check_integer(depth, "depth")) < 1:
         raise InvalidValue(f"depth must be at least 1, got {depth}")
     if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
         raise InvalidType(f"batches must be an iterable of batches, got {type(batches).__name__}")
-    numbers = frozen(mean, "mean"), frozen(std, "std"), frozen(divisor, "divisor")
-    default_layout = "NCHW" if layout is None else layout
-    check_options(*numbers, default_layout, out_layout, swap_rb, dtype)
-    settings, index = (
-        ConversionSettings(numbers, layout, out_layout, swap_rb, dtype),
-        _device_index(device),
-    )
-    new_slot = (
-        partial(HostSlot, settings) if index is None else partial(DeviceSlot, settings, index)
-    )
-    return _consume(iter(batches), new_slot, int(depth))
+    numbers = {"mean": mean, "std": std, "divisor": divisor}
+    copies = {name: thawed(frozen(value, name)) for name, value in numbers.items()}
+    keywords = dict(copies, layout=layout, out_layout=out_layout, swap_rb=swap_rb, dtype=dtype)
+    check_keywords(**keywords | {"layout": "NCHW" if layout is None else layout})
+    if (index := _device_index(device)) is None:
+        return _consume(iter(batches), partial(HostSlot, keywords), depth)
+    return _consume(iter(batches), partial(DeviceSlot, keywords, index), depth)
 
 
 def _device_index(device: Any) -> int | None:

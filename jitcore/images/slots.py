@@ -1,8 +1,6 @@
 """Where a prefetched batch waits. The background thread fills a slot, and the loop empties it."""
 
-from typing import Any, NamedTuple, Protocol
-
-import numpy as np
+from typing import Any, TypeAlias
 
 from jitcore.cuda import streams
 from jitcore.cuda.device import DeviceArray, adopt_device, on_device
@@ -10,54 +8,31 @@ from jitcore.cuda.images import convert
 from jitcore.formats import Array
 from jitcore.images.functions import to_float
 from jitcore.images.inputs import read_images
-from jitcore.images.options import Numbers, check_options
+from jitcore.images.options import check_keywords
 from jitcore.images.payload import pack
 from jitcore.images.transfer import uploader_for
 from jitcore.memory import device_empty
 from jitcore.support.pixels import Conversion
 
 
-class ConversionSettings(NamedTuple):
-    """The options of `to_float`, with `mean`, `std` and `divisor` safe from later changes."""
-
-    numbers: tuple[Numbers, Numbers, Numbers]
-    layout: Any
-    out_layout: Any
-    swap_rb: bool
-    dtype: Any
-
-
-class Slot(Protocol):
-    """Room for one batch. It is made on the background thread."""
-
-    def fill(self, images: Any) -> None:
-        """Take in the images, which the source may overwrite afterwards."""
-
-    def take(self) -> Any:
-        """The converted images, in memory that the slot will never touch again."""
-
-    def close(self) -> None:
-        """Give up all memory."""
-
-
 class HostSlot:
-    """Holds a batch that is already converted."""
+    """Holds a batch that is already converted, with these keywords of `to_float`."""
 
-    def __init__(self, settings: ConversionSettings) -> None:
-        self._options = settings._asdict()
-        numbers = zip(("mean", "std", "divisor"), self._options.pop("numbers"), strict=True)
-        for name, value in numbers:
-            self._options[name] = np.frombuffer(value) if isinstance(value, bytes) else value
+    def __init__(self, keywords: dict[str, Any]) -> None:
+        self._keywords = keywords
         self._result: Array | None = None
 
     def fill(self, images: Any) -> None:
-        self._result = to_float(images, **self._options)
+        """Take in the images, which the source may overwrite afterwards."""
+        self._result = to_float(images, **self._keywords)
 
     def take(self) -> Array | None:
+        """The converted images, in memory that the slot will never touch again."""
         result, self._result = self._result, None
         return result
 
     def close(self) -> None:
+        """Give up all memory."""
         self._result = None
 
 
@@ -68,9 +43,9 @@ class DeviceSlot:
     result is an ordinary array, and only the slot is shared between streams.
     """
 
-    def __init__(self, settings: ConversionSettings, device: int) -> None:
+    def __init__(self, keywords: dict[str, Any], device: int) -> None:
         adopt_device(device)
-        self._settings, self._device, self._uploader = settings, device, uploader_for("prefetch")
+        self._keywords, self._device, self._uploader = keywords, device, uploader_for("prefetch")
         self._buffer: DeviceArray = None
         self._arrived: streams.Event = None
         self._emptied: streams.Event = None
@@ -79,10 +54,8 @@ class DeviceSlot:
 
     def fill(self, images: Any) -> None:
         adopt_device(self._device)  # the source runs on this thread, and may have chosen another
-        settings = self._settings
-        frames, count, layout = read_images(images, settings.layout)
-        form = layout, settings.out_layout, settings.swap_rb, settings.dtype
-        payload = pack(frames, count, check_options(*settings.numbers, *form))
+        frames, count, layout = read_images(images, self._keywords["layout"])
+        payload = pack(frames, count, check_keywords(**self._keywords | {"layout": layout}))
         self._plan, self._origin = payload.plan, payload.origin
         # Waiting here, and not on the stream, also keeps this thread from running far ahead.
         if self._emptied is not None:
@@ -111,3 +84,6 @@ class DeviceSlot:
             with on_device(self._device):
                 self._uploader.stream.wait_event(self._emptied)
         self._buffer = None
+
+
+Slot: TypeAlias = HostSlot | DeviceSlot  # each is made on the background thread

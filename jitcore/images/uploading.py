@@ -18,7 +18,7 @@ from jitcore.cuda.images import convert
 from jitcore.errors import InvalidType, InvalidValue
 from jitcore.images.functions import to_float
 from jitcore.images.inputs import check_out, read_images
-from jitcore.images.options import DTYPES, Options, check_options, frozen
+from jitcore.images.options import DTYPES, Options, check_keywords
 from jitcore.images.payload import Payload, pack
 from jitcore.images.transfer import uploader_for
 from jitcore.memory import device_empty
@@ -57,22 +57,13 @@ def upload(
             f"out must be a CuPy array or a CUDA tensor, got {type(out).__name__}; "
             "to convert into host memory, call to_float"
         )
+    numbers = {"mean": mean, "std": std, "divisor": divisor}
+    keywords: dict[str, Any] = dict(numbers, out_layout=out_layout, swap_rb=swap_rb, dtype=dtype)
     if (resident := first_on_device(images)) is not None:
         with _placed(resident, "images", stream):
-            return to_float(
-                images,
-                mean=mean,
-                std=std,
-                layout=layout,
-                out_layout=out_layout,
-                divisor=divisor,
-                swap_rb=swap_rb,
-                dtype=dtype,
-                out=out,
-            )
+            return to_float(images, layout=layout, out=out, **keywords)
     frames, count, layout = read_images(images, layout)
-    numbers = frozen(mean, "mean"), frozen(std, "std"), frozen(divisor, "divisor")
-    options = check_options(*numbers, layout, out_layout, swap_rb, dtype)
+    options = check_keywords(layout=layout, **keywords)
     with _placed(out, "out", stream):
         target = None if out is None else as_device_array(out, "out")
         if target is not None and dtype is None and target.dtype in DTYPES:

@@ -3,23 +3,27 @@
 Arguments go through the host's checks, so that errors read the same on both.
 """
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from jitcore.cpu.quantization import TensorArrays
 from jitcore.cuda import quantization
 from jitcore.cuda.device import DeviceArray, as_device_array, cupy, is_device_array, on_device_of
 from jitcore.cuda.launcher import WIDEST
-from jitcore.cuda.memory import download
+from jitcore.cuda.memory import download, overlaps
 from jitcore.errors import InvalidType, InvalidValue
-from jitcore.formats import FLOAT_TYPES, FORMATS, Format, Layout, layout_of
+from jitcore.formats import FLOAT_TYPES, FORMATS, Format, layout_of
 from jitcore.memory.device import device_copy, device_empty
 from jitcore.quant import checks
 from jitcore.quant.checks import Parameters
 
 _SIGNED = {row.dtype for row in FORMATS.values() if row.codec == "integer" and row.signed}
+
+encode, decode = quantization.encode, quantization.decode
+fit_and_encode = partial(quantization.fit_and_encode, allocate=device_empty)
+largest_magnitude = partial(quantization.largest_magnitude, allocate=device_empty)
 
 
 def _device_type(dtype: DTypeLike) -> np.dtype[Any]:
@@ -115,25 +119,6 @@ def allocate_codes(count: int, format: Format) -> DeviceArray:
     return device_empty(size + -size % quantization.CODE_PADDING, np.uint8)[:size]
 
 
-def encode(arrays: TensorArrays, format: Format, layout: Layout, saturate: bool) -> None:
-    quantization.encode(quantization.DeviceBuffers(*arrays), format, layout, saturate)
-
-
-def decode(arrays: TensorArrays, format: Format, layout: Layout) -> None:
-    quantization.decode(quantization.DeviceBuffers(*arrays), format, layout)
-
-
-def fit_and_encode(
-    arrays: TensorArrays, format: Format, layout: Layout, symmetric: bool, mse: bool
-) -> bool:
-    buffers = quantization.DeviceBuffers(*arrays)
-    return quantization.fit_and_encode(buffers, format, layout, symmetric, mse, device_empty)
-
-
-def find_tensor_scale(values: DeviceArray, format: Format) -> np.float32 | None:
-    return quantization.find_tensor_scale(values, format, device_empty)
-
-
 def as_output(out: Any, data: DeviceArray) -> DeviceArray:
     """`out` as a CuPy array, if it is on the device of `data`."""
     if not is_device_array(out):
@@ -150,9 +135,7 @@ def as_output(out: Any, data: DeviceArray) -> DeviceArray:
 
 
 def can_write(out: DeviceArray, inputs: list[DeviceArray]) -> bool:
-    start, stop = out.data.ptr, out.data.ptr + out.nbytes
-    overlaps = (start < part.data.ptr + part.nbytes and part.data.ptr < stop for part in inputs)
-    return _is_dense(out) and not any(overlaps)
+    return _is_dense(out) and not overlaps(out, inputs)
 
 
 def unpack(data: DeviceArray, format: Format, shape: tuple[int, ...]) -> DeviceArray:

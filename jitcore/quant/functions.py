@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from jitcore.cpu import measuring
-from jitcore.cpu.quantization import TensorArrays
 from jitcore.cuda.device import is_device_array, on_device_of
 from jitcore.errors import InvalidType, InvalidValue
-from jitcore.formats import FLOAT_TYPES, Array, Format, Layout, layout_of
+from jitcore.formats import FLOAT_TYPES, Array, Format, Layout, TensorArrays, layout_of
+from jitcore.formats.scaling import fit_tensor_scale
 from jitcore.quant import checks, device, host
 from jitcore.quant.checks import Parameters
 from jitcore.quant.tensor import QuantizedTensor
@@ -175,9 +175,9 @@ def _with_found(
 ) -> QuantizedTensor:
     layout, tensor_scale = layout_of(values.shape, axis, block_size), None
     if format.has_tensor_scale:
-        tensor_scale = backend.find_tensor_scale(values, format)
-        if tensor_scale is None:
+        if not np.isfinite(largest := backend.largest_magnitude(values)):
             checks.reject_non_finite(device.to_host(values, "x"))
+        tensor_scale = fit_tensor_scale(largest, format)
     data = backend.allocate_codes(values.size, format)
     scale = backend.allocate(layout.scale_shape, format.scale_dtype)
     zeros = None if symmetric and format.signed else backend.allocate(scale.shape, format.dtype)

@@ -9,7 +9,6 @@ from jitcore.cpu import quantization
 from jitcore.cuda.device import is_device_array
 from jitcore.errors import InvalidType, InvalidValue
 from jitcore.formats import FLOAT_TYPES, Array, Format
-from jitcore.formats.scaling import fit_tensor_scale
 from jitcore.memory import default_pool
 from jitcore.quant import checks
 from jitcore.quant.checks import Parameters
@@ -20,6 +19,7 @@ _CACHE_LINE, _STRIP_COLUMNS, _STRIP_THRESHOLD = 64, 32, 1 << 15
 check_parameters = checks.check_parameters
 encode, decode = quantization.encode, quantization.decode
 fit_and_encode = quantization.fit_and_encode
+largest_magnitude = quantization.largest_magnitude
 
 
 def as_floats(value: Any, name: str) -> Array:
@@ -76,12 +76,6 @@ def allocate(shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
 
 def allocate_codes(count: int, format: Format) -> Array:
     return default_pool().empty(format.packed_bytes(count), np.uint8)
-
-
-def find_tensor_scale(values: Array, format: Format) -> np.float32 | None:
-    """The scale over all blocks, or None if a value is not finite."""
-    largest = quantization.largest_magnitude(values)
-    return fit_tensor_scale(largest, format) if np.isfinite(largest) else None
 
 
 def as_output(out: Any, data: Array) -> Array:

@@ -1,6 +1,7 @@
-"""Walking two strided arrays together, in as few axes as their layouts allow."""
+"""Strided arrays: the memory that one spans, and walking two in as few axes as they allow."""
 
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import NamedTuple
 
 
@@ -21,3 +22,10 @@ def merge_axes(axes: Iterable[StridedAxis]) -> list[StridedAxis]:
         else:
             merged.append(axis)
     return merged
+
+
+@lru_cache(maxsize=256)
+def reach(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int = 1) -> tuple[int, int]:
+    """The bytes that an array spans before its first element, and from that element on."""
+    steps = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
+    return -sum(min(step, 0) for step in steps), itemsize + sum(max(step, 0) for step in steps)

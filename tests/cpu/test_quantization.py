@@ -10,10 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jitcore.cpu import kernels
-from jitcore.cpu.quantization import TensorArrays, launch, programs, sweeps
+from jitcore.cpu.quantization import launch, programs, sweeps
 from jitcore.cpu.quantization.job import job_for
 from jitcore.errors import InvalidValue
-from jitcore.formats import FORMATS, layout_of, pack, reference
+from jitcore.formats import FORMATS, TensorArrays, layout_of, pack, reference
 from jitcore.quant import QuantizedTensor, dequantize, quantize
 from tests.quant.cases import (
     BACKENDS,

@@ -5,7 +5,6 @@ range into *spans* that share their scales, and runs the vector loop over each. 
 scales takes a *program* of sweeps and of kernels over groups, which run tile by tile.
 """
 
-from jitcore.cpu.quantization.job import TensorArrays
 from jitcore.cpu.quantization.launch import decode, encode, fit_and_encode, largest_magnitude
 
-__all__ = ["TensorArrays", "decode", "encode", "fit_and_encode", "largest_magnitude"]
+__all__ = ["decode", "encode", "fit_and_encode", "largest_magnitude"]

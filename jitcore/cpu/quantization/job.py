@@ -1,25 +1,14 @@
 """What the quantizer's kernels are told about a tensor."""
 
 from functools import lru_cache
-from typing import NamedTuple
 
 from numpy import float32, int64, uint32
 
 from jitcore.cpu import Address, Elements, Record
-from jitcore.formats import Array, Layout
+from jitcore.formats import Layout, TensorArrays
 
 FULL_PACE = 4
 _PREFETCH_BYTES = 2048
-
-
-class TensorArrays(NamedTuple):
-    """A tensor's floats and the parts of its quantized form, all C-contiguous."""
-
-    values: Array
-    codes: Array
-    scale: Array
-    zero_point: Array | None
-    tensor_scale: float32 | None = None
 
 
 class SweepJob(Record):

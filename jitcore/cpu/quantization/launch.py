@@ -7,9 +7,9 @@ import numpy as np
 
 from jitcore.cpu import address_of, kernels, threads_for
 from jitcore.cpu.quantization import programs, sweeps
-from jitcore.cpu.quantization.job import SweepJob, TensorArrays, job_for
+from jitcore.cpu.quantization.job import SweepJob, job_for
 from jitcore.cpu.quantization.programs import Program
-from jitcore.formats import FLOAT_TYPES, Array, Format, Layout, layout_of
+from jitcore.formats import FLOAT_TYPES, Array, Format, Layout, TensorArrays, layout_of
 from jitcore.formats.search import offsets
 
 TILE_ELEMENTS = 1 << 11
