@@ -1,4 +1,4 @@
-"""CPU kernels and the threads that run them. docs/kernels.md shows how to add one."""
+"""CPU kernels and the threads that run them. docs/architecture.md shows how to add one."""
 
 from jitcore.cpu.arguments import Address, Elements, Function, Matrix, Record, Vector, address_of
 from jitcore.cpu.helpers import emitter, helper
