@@ -1,4 +1,4 @@
-"""How the elements of a layout are dealt to threads. kernels/tiles.cuh says what the numbers do."""
+"""Which thread handles which elements. kernels/tiles.cuh defines the terms, such as a team."""
 
 from functools import lru_cache
 from typing import NamedTuple

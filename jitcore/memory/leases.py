@@ -104,7 +104,7 @@ class Store(ABC, Generic[AnyBlock]):
     def give_back(self, block: AnyBlock) -> None:
         """Take back the block of a dead array."""
         self._returned.append(block)
-        self._settle_if_free()
+        self._drain_if_unlocked()
 
     def stats(self) -> PoolStats:
         """The counts."""
@@ -122,25 +122,25 @@ class Store(ABC, Generic[AnyBlock]):
         """Cache nothing from now on, since the pool is gone. It never waits for the lock."""
         self.cap = 0
         if self.usable:
-            self._settle_if_free()
+            self._drain_if_unlocked()
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
         try:
             with self._lock:
-                self._settle()
+                self._drain()
                 yield
         finally:
-            self._settle_if_free()
+            self._drain_if_unlocked()
 
-    def _settle_if_free(self) -> None:
+    def _drain_if_unlocked(self) -> None:
         while (self._returned or self.cached > self.cap) and self._lock.acquire(blocking=False):
             try:
-                self._settle()
+                self._drain()
             finally:
                 self._lock.release()
 
-    def _settle(self) -> None:
+    def _drain(self) -> None:
         while self._returned:
             block = self._returned.popleft()
             self._in_use -= block.size

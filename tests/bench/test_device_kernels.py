@@ -12,7 +12,7 @@ def test_without_a_gpu_each_row_says_that_it_needs_one(monkeypatch):
     def missing():
         raise GpuUnavailable("no NVIDIA driver was found")
 
-    monkeypatch.setattr(device, "_load", missing)
+    monkeypatch.setattr(device, "cupy", missing)
     for row in ROWS:
         with pytest.raises(harness.Skip, match="needs a GPU: no NVIDIA driver"):
             row.measure()

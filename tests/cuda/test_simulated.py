@@ -72,7 +72,7 @@ def test_names_signatures_and_constants_are_cupys():
 def test_views_of_a_real_cupy_array_keep_its_owner_alive(monkeypatch):
     import cupy  # making an array on given memory, and views of it, needs no driver
 
-    monkeypatch.setattr(device, "_load", lambda: cupy)
+    monkeypatch.setattr(memory, "cupy", lambda: cupy)
     monkeypatch.setattr(memory, "current_device", lambda: 0)
     owner = {"anything"}
     alive = weakref.ref(owner)

@@ -35,7 +35,7 @@ using float64 = double;
 struct float16 { u16 bits; };
 struct bfloat16 { u16 bits; };
 
-#ifdef __CUDACC__  // another compiler brings its own two
+#ifdef __CUDACC__  // the tests' host build defines these two itself
 DEVICE float half_to_float(u16 bits) {
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
@@ -102,7 +102,7 @@ DEVICE void store(T* address, Vector<T, N> values) {
     for (int i = 0; i < COUNT; ++i) reinterpret_cast<W*>(address)[i] = words[i];
 }
 
-// The compiler takes plain stores apart, to share their pieces among branches; it keeps this one.
+// A store that stays wide. The compiler may split a plain one, to share code between branches.
 template <int N, class T>
 DEVICE void store_whole(T* address, Vector<T, N> values) {
     using W = typename Word<sizeof(values)>::type;

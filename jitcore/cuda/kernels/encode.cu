@@ -16,7 +16,7 @@ KERNEL encode(const void* __restrict__ values, int type, u8* __restrict__ codes,
               Tiling tiling) {
     const Codec codec{format};
     EACH_STEP(step) {
-        // From the end, which a sweep that has just found the scales has left in the cache.
+        // Backwards: the kernel that found the scales has left the end of the input in the cache.
         const Tile tile(tiling, tiling.steps - 1 - step);
         Values x;
         read_values(values, type, tile, x);

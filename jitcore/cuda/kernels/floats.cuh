@@ -3,7 +3,7 @@
 #pragma once
 #include "format.cuh"
 
-// The magnitudes of a small float, continued upwards without end.
+// The positive values of a small float format, as if its exponent had no upper limit.
 struct Magnitudes {
     int mantissa_bits, bias;
 

@@ -3,7 +3,7 @@
 #include "parameters.cuh"
 #include "tiles.cuh"
 
-// Those of groups that the thread does not have mean nothing, and neither do their results.
+// A group beyond the tensor's end gets placeholder parameters. Its results are never stored.
 DEVICE void read_parameters(const void* scales, const void* zeros, const Tile& tile,
                             const Codec& codec, Parameters (&parameters)[GROUPS]) {
     u32 scale[GROUPS], zero[GROUPS];

@@ -27,7 +27,7 @@ DEVICE void find_ranges(const Tiling& tiling, const Values& x, bool symmetric, u
     if (!symmetric) combine_in_team(tiling, below, larger);
 }
 
-// The squared error of the team's part of each group, in integers so that order is moot.
+// The squared error of the team's part of each group, as an integer: exact in any order.
 DEVICE void find_errors(const Tiling& tiling, const Tile& tile, const Values& x, const Codec& codec,
                         const Parameters (&trial)[GROUPS], const float (&unit)[GROUPS],
                         u64 (&errors)[GROUPS]) {

@@ -18,7 +18,7 @@
 constexpr int VECTORS = 32 / WIDTH;
 constexpr int GROUPS = WALK == RUNS ? 1 : WALK == BLOCKS ? VECTORS : WIDTH;  // of one thread
 
-// Left alone, the compiler takes so many registers that too few loads are in flight.
+// Without a cap on registers, too few threads fit on a multiprocessor to hide the loads' latency.
 #ifndef REGISTERS
 #define REGISTERS (WALK == RUNS ? 64 : 80)
 #endif
@@ -46,7 +46,7 @@ struct Tiling {
     int down;
 };
 
-// Every thread of a block makes the same number of turns, as barriers and shuffles need.
+// A grid-stride loop. All threads of a block iterate equally often, as barriers and shuffles need.
 #define EACH_STEP(step) for (i64 step = blockIdx.x; step < tiling.steps; step += gridDim.x)
 
 // Returns the quotient, and leaves the remainder. Most layouts need no real division.
@@ -72,7 +72,7 @@ struct Tile {
     int skipped = 0;                  // elements at the start of vector 0 that are another slab's
     int width = WIDTH, last = WIDTH;  // where the elements end in each vector, and in the last
     bool whole = true;                // every vector is full and aligned
-    bool leads;                       // one thread of the team does, for each group
+    bool leads;                       // whether this thread writes its groups' results
 
     DEVICE Tile(const Tiling& tiling, i64 step) {
         const int team_shift = tiling.across + tiling.down;
@@ -115,7 +115,7 @@ struct Tile {
             first = (start + place) * tiling.inner + column;
             first_group = group * tiling.inner + column;
             count = column < tiling.inner ? vectors_within(rows - place, tiling.down) : 0;
-            // Were it the same in every step, its multiples would be kept, and spill from registers.
+            // Not loop-invariant on purpose: the compiler would hoist and spill its multiples.
             stride = count ? tiling.inner << tiling.down : 0;
             width = last = int(lesser(WIDTH, tiling.inner - column));
             whole = (tiling.inner & (WIDTH - 1)) == 0;

@@ -42,8 +42,8 @@ DEVICE void read_as(const void* memory, const Tile& tile, Values& x) {
     }
 }
 
-// All at once they would take twice the registers, and so slow the other types. A loop cannot
-// index registers, so each turn shifts the vectors down and fills the last.
+// Loading all float64 vectors at once would double the kernel's registers, for every type. A loop
+// cannot index registers, so each iteration shifts the vectors down and fills the last.
 template <>
 DEVICE void read_as<float64>(const void* memory, const Tile& tile, Values& x) {
     UNROLLED(v, VECTORS) UNROLLED(i, WIDTH) x[v][i] = 0.0f;
